@@ -1,0 +1,1 @@
+"""What runs in the worker: cases, targets, observing, judging and explaining."""

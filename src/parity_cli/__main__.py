@@ -1,0 +1,3 @@
+from parity_cli.main import main
+
+main()

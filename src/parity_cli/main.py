@@ -1,0 +1,72 @@
+"""The entry point: finds the subcommand, and keeps the exit codes honest."""
+
+import importlib
+import io
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+# The summaries live here so that `parity --help` imports no subcommand.
+COMMANDS = {
+    "check": "Check an adapter against upstream.",
+    "replay": "Run a saved counterexample again.",
+    "audit": "Measure a pass by mutating the adapter.",
+    "record": "Save upstream's answers for checks with no network.",
+    "diff": "Compare two upstream revisions.",
+    "history": "List the commits at which upstream's behaviour changed.",
+    "targets": "List what an upstream revision offers to check.",
+    "logprobs": "Check the trainer's logprobs against the sampler's.",
+    "advantages": "Check that stored advantages are whitened per task.",
+    "preflight": "Hold a run's config against a rules file.",
+    "init": "Pin upstream in pyproject.toml, and write a CI workflow.",
+}
+
+
+class _Parity(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"parity_cli.commands.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group("parity", cls=_Parity, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="parity-rl")
+def cli() -> None:
+    """Check an RL loss, its advantages, its logprobs and its config before GPUs are paid for.
+
+    Exit codes: 0 pass, 1 fail, 2 nothing can be said, 130 interrupted.
+    """
+
+
+def main() -> NoReturn:
+    """Run the command. click would exit 1 on its own errors and on Ctrl-C, which reads as a mismatch."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        code = cli.main(prog_name="parity", standalone_mode=False)
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Interrupted.", err=True)
+        code = 130
+    except click.ClickException as error:
+        error.show()
+        code = 2
+    except SystemExit:  # click's answer to a closed pipe
+        code = 2
+    except Exception as error:
+        from parity_cli.verdict import describe
+
+        click.echo(f"Error: {describe(error)}", err=True)
+        code = 2
+    sys.exit(code or 0)

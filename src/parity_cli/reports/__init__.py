@@ -1,0 +1,1 @@
+"""One `Report` for every command, and its renderings."""

@@ -1,0 +1,41 @@
+"""The report as JSON."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from parity_cli.reports.model import SCHEMA_VERSION, Message, Report
+from parity_cli.reports.safe_text import redact
+
+
+def as_dict(report: Report) -> dict[str, Any]:
+    """Return the JSON fields. An error is also the first finding, for gates that read only those."""
+    findings = [Message(report.error)] if report.error is not None else []
+    document: dict[str, Any] = _plain(
+        {
+            "schema_version": SCHEMA_VERSION,
+            "command": report.command,
+            "verdict": report.verdict,
+            "error": report.error,
+            "findings": [{"message": item.message, **item.data} for item in (*findings, *report.findings)],
+            "warnings": [{"message": item.message, **item.data} for item in report.warnings],
+            **report.data,
+        }
+    )
+    return document
+
+
+def render(report: Report) -> str:
+    return json.dumps(as_dict(report), indent=2, allow_nan=False, default=str) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    """Redact strings, and spell the numbers that JSON lacks as "nan", "inf" and "-inf"."""
+    if isinstance(value, Mapping):
+        return {redact(str(key)): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return redact(value) if isinstance(value, str) else value

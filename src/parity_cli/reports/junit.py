@@ -1,0 +1,31 @@
+"""The report as JUnit XML: `failure` for a mismatch, `error` for no verdict."""
+
+from xml.etree import ElementTree as xml
+
+from parity_cli.reports.model import Message, Report, Text
+from parity_cli.reports.plain import blocks_text, message_text
+from parity_cli.reports.safe_text import visible
+
+
+def render(report: Report) -> str:
+    name = f"parity {report.command}"
+    problems = [("error", Message(report.error))] if report.error is not None else []
+    problems += [("failure", item) for item in (*report.findings, *(report.warnings if report.strict else ()))]
+    counts = {
+        "tests": str(len(problems) or 1),
+        "failures": str(sum(tag == "failure" for tag, _ in problems)),
+        "errors": str(sum(tag == "error" for tag, _ in problems)),
+    }
+    root = xml.Element("testsuites", counts)
+    suite = xml.SubElement(root, "testsuite", counts, name=name)
+    for number, (tag, problem) in enumerate(problems, 1):
+        case = xml.SubElement(suite, "testcase", classname=name, name=f"{tag} {number}")
+        xml.SubElement(case, tag, message=visible(problem.message)).text = message_text(problem)
+    if not problems:
+        xml.SubElement(suite, "testcase", classname=name, name=report.command)
+    warnings = [Text(f"Warning: {warning.message}") for warning in report.warnings]
+    xml.SubElement(suite, "system-out").text = blocks_text(
+        [Text(report.title), *report.blocks, *warnings, Text(report.closing)]
+    )
+    xml.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + xml.tostring(root, encoding="unicode") + "\n"

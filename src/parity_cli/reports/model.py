@@ -1,0 +1,80 @@
+"""The one result from which every report is drawn. All its strings are plain text; each format escapes them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+SCHEMA_VERSION = 1
+
+Verdict = Literal["pass", "fail", "error"]
+
+
+@dataclass(frozen=True)
+class Text:
+    """A paragraph."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Labelled lines, such as `Upstream: prime-rl v0.8.0`."""
+
+    rows: Sequence[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows under a header. The first `labels` columns hold text; the rest hold numbers, aligned right."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    title: str = ""
+    labels: int = 1
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A figure for the HTML page alone: a file under `templates/`, and the values that it draws."""
+
+    template: str
+    values: Mapping[str, Any]
+
+
+Block = Text | Facts | Table | Picture
+
+
+@dataclass(frozen=True)
+class Message:
+    """A finding or a warning. `data` joins `message` in the JSON; `file` and `line` place a GitHub annotation."""
+
+    message: str
+    blocks: Sequence[Block] = ()
+    data: Mapping[str, Any] = field(default_factory=dict)
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a command found. `data` holds its own JSON fields, and `closing` is printed just above `RESULT:`."""
+
+    command: str
+    title: str = ""
+    findings: Sequence[Message] = ()
+    warnings: Sequence[Message] = ()
+    blocks: Sequence[Block] = ()
+    data: Mapping[str, Any] = field(default_factory=dict)
+    closing: str = ""
+    error: str | None = None
+    strict: bool = False
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.error is not None:
+            return "error"
+        return "fail" if self.findings or (self.strict and self.warnings) else "pass"
+
+    @property
+    def exit_code(self) -> int:
+        return {"pass": 0, "fail": 1, "error": 2}[self.verdict]

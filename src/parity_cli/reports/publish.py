@@ -1,0 +1,53 @@
+"""Sends a report everywhere it was asked for."""
+
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from parity_cli.files import write_whole
+from parity_cli.reports import github, terminal
+from parity_cli.reports.model import Report
+from parity_cli.reports.safe_text import log_safe
+from parity_stubs.errors import ParityError
+
+
+def publish(report: Report, files: Mapping[str, str]) -> Report:
+    """Write `files` (format to path; `-` is stdout) and print the report. Return it as it finally stands.
+
+    A report that cannot be written turns the verdict into an error, in the other reports too.
+    """
+    on_stdout = [name for name, path in files.items() if path == "-"]
+    if len(on_stdout) > 1:
+        report = replace(report, error="Only one report can go to stdout ('-'). Give the others a file name.")
+    for name, path in files.items():
+        if path == "-":
+            continue
+        try:
+            write_whole(Path(path), _render(name, report))
+        except ParityError as error:
+            failed = replace(report, error=" ".join(filter(None, (report.error, str(error)))))
+            return publish(failed, {other: where for other, where in files.items() if other != name})
+
+    stream = sys.stderr if on_stdout else sys.stdout
+    if os.environ.get("GITHUB_ACTIONS") == "true":
+        for line in github.annotations(report):
+            print(line, file=stream)
+        if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+            with suppress(OSError):  # the summary is a courtesy; the log holds the same text
+                github.append_summary(report, Path(summary))
+    if report.error is not None:
+        stream.flush()
+        print(log_safe(f"Error: {report.error}"), file=sys.stderr, flush=True)
+    terminal.show(report, stream)
+    if on_stdout:
+        sys.stdout.write(_render(on_stdout[0], report))
+    return report
+
+
+def _render(name: str, report: Report) -> str:
+    text: str = importlib.import_module(f"parity_cli.reports.{name}").render(report)
+    return text

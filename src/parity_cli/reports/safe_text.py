@@ -1,0 +1,22 @@
+"""Keeps foreign text (exceptions, commit subjects, paths, URLs) harmless wherever it is shown."""
+
+import re
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY_SECRET = re.compile(r"([?&][\w-]{0,40}(?:token|key|password|secret)=)[^&\s'\"]+", re.IGNORECASE)
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def redact(text: str) -> str:
+    """Hide the credentials in any URL."""
+    return _QUERY_SECRET.sub(r"\1***", _CREDENTIALS.sub("***@", text))
+
+
+def visible(text: str) -> str:
+    """Redact, and spell out control characters other than tab and newline."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), redact(text))
+
+
+def log_safe(text: str) -> str:
+    """As `visible`, and with nothing that a GitHub runner would take for a workflow command."""
+    return re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", visible(text)).replace("##[", "## [")

@@ -1,0 +1,70 @@
+"""The report as a person reads it in a terminal."""
+
+from collections.abc import Sequence
+from textwrap import indent
+from typing import TextIO
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table as Grid
+from rich.text import Text as Styled
+
+from parity_cli.reports.model import Block, Facts, Report, Table, Text
+from parity_cli.reports.safe_text import log_safe
+
+_COLOURS = {"pass": "bold green", "fail": "bold red", "error": "bold red"}
+# Wide enough that rich never folds a line: paths and commands must survive a copy, and gates grep the output.
+_WIDTH = 100_000
+
+
+def show(report: Report, stream: TextIO) -> None:
+    """Print the whole report; its last line is `RESULT: ...`."""
+    console = Console(file=stream, width=_WIDTH, highlight=False, markup=False, emoji=False)
+    if report.title:
+        _line(console, report.title, "bold")
+        console.print()
+    for finding in report.findings:
+        _line(console, indent(finding.message, "  "), "red")
+        _blocks(console, finding.blocks, gap=False)
+        console.print()
+    _blocks(console, report.blocks, gap=True)
+    for warning in report.warnings:
+        _line(console, f"Warning: {warning.message}", "yellow")
+        _blocks(console, warning.blocks, gap=False)
+    if report.strict and report.warnings:
+        _line(console, "--strict makes the warnings fail.", "red")
+    if report.warnings:
+        console.print()
+    if report.closing and report.error is None:
+        _line(console, report.closing)
+    _line(console, f"RESULT: {report.verdict.upper()}", _COLOURS[report.verdict])
+
+
+def _line(console: Console, text: str, style: str = "") -> None:
+    console.print(Styled(log_safe(text), style))
+
+
+def _blocks(console: Console, blocks: Sequence[Block], *, gap: bool) -> None:
+    for block in blocks:
+        match block:
+            case Text():
+                _line(console, indent(block.text, "  "))
+            case Facts():
+                _line(console, indent("\n".join(f"{label}: {value}" for label, value in block.rows), "  "))
+            case Table():
+                if block.title:
+                    _line(console, f"  {block.title}")
+                console.print(Padding(_grid(block), (0 if gap else 1, 0, 0 if gap else 1, 4), expand=False))
+            case _:
+                continue
+        if gap:
+            console.print()
+
+
+def _grid(table: Table) -> Grid:
+    grid = Grid(box=None, padding=(0, 3, 0, 0), pad_edge=False)
+    for column, name in enumerate(table.header):
+        grid.add_column(Styled(log_safe(name)), justify="left" if column < table.labels else "right")
+    for row in table.rows:
+        grid.add_row(*(Styled(log_safe(cell)) for cell in row))
+    return grid

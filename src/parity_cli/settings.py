@@ -1,0 +1,136 @@
+"""What to check: flags, over the environment, over `[tool.parity]` in pyproject.toml."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from parity_stubs.errors import ParityError, suggest
+from parity_stubs.text import read_toml
+
+VERSION = 1
+MAX_SEEDS = 100_000
+MAX_SECONDS = 7 * 24 * 3600
+
+_SOURCES = ("upstream_rev", "upstream_path", "recording")
+_PATHS = ("upstream_path", "recording", "adapter_root", "trainer_config")
+
+
+class WaiverSetting(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A range of an input, of `log_ratio` or of an option, in which the adapter differs on purpose."""
+
+    quantity: str
+    reason: Annotated[str, msgspec.Meta(pattern=r"\S")]
+    min: float = -math.inf
+    max: float = math.inf
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
+    """One check. Each field is the flag of the same name."""
+
+    name: str | None = None
+    adapter: str | None = None
+    adapter_root: str | None = None
+    target: str = "prime-rl:default"
+    upstream_rev: str | None = None
+    upstream_repo: str | None = None
+    upstream_path: str | None = None
+    recording: str | None = None
+    set: dict[str, Any] = {}
+    trainer_config: str | None = None
+    batch: tuple[str, ...] = ()
+    field: dict[str, str] = {}
+    per_task: bool = False
+    contract: str = "default"
+    dtype: tuple[str, ...] = ()
+    seeds: Annotated[int, msgspec.Meta(ge=1, le=MAX_SEEDS)] | None = None
+    device: str = "cpu"
+    python: str | None = None
+    timeout: Annotated[float, msgspec.Meta(gt=0, le=MAX_SECONDS)] | None = None
+    memory_limit: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 8.0
+    strict: bool = False
+    waivers: tuple[WaiverSetting, ...] = ()
+
+
+def load_settings(flags: Mapping[str, Any], only: str | None = None) -> list[Settings]:
+    """Return the project's checks (one, if it lists none) with `flags` applied to each. `only` picks one by name."""
+    given = {key: value for key, value in flags.items() if value not in (None, (), {}, []) and value is not False}
+    file = find_pyproject()
+    checks = _read_checks(file) if file else [{}]
+    if only is not None:
+        names = [str(check["name"]) for check in checks if "name" in check]
+        if only not in names:
+            raise ParityError(f"No check in [tool.parity] is named {only!r}. {suggest(only, names)}")
+        checks = [check for check in checks if check.get("name") == only]
+    return [_convert(_overlay(check, given), "the flags") for check in checks]
+
+
+def find_pyproject() -> Path | None:
+    """Return the nearest pyproject.toml with `[tool.parity]`, looking no higher than the repository's root."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        file = folder / "pyproject.toml"
+        if file.is_file() and isinstance(tools := read_toml(file).get("tool"), dict) and "parity" in tools:
+            return file
+        if (folder / ".git").exists():
+            break
+    return None
+
+
+def _read_checks(file: Path) -> list[dict[str, Any]]:
+    where = f"[tool.parity] in {file}"
+    shared = _table(read_toml(file)["tool"]["parity"], where)
+    if (version := shared.pop("version", VERSION)) != VERSION:
+        raise ParityError(f"{where} has version {version!r}, and this parity reads version {VERSION}. Upgrade parity.")
+    listed = shared.pop("checks", [{}])
+    if not isinstance(listed, list) or not listed:
+        raise ParityError(f"In {where}, checks must be one or more [[tool.parity.checks]] tables.")
+    checks = [_overlay(shared, _table(check, where)) for check in listed]
+    for check in checks:
+        _convert(check, where)
+    return [_anchored(check, file.parent) for check in checks]
+
+
+def _table(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ParityError(f"{where} must be a table, not {value!r}.")
+    table = {key.replace("-", "_"): item for key, item in value.items()}
+    if len(table) < len(value):
+        raise ParityError(f"{where} gives a setting twice, once with '-' and once with '_'. Keep one.")
+    return table
+
+
+def _overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay `over` on `base`. A new upstream replaces the old one, whichever kind each is."""
+    merged = {key: value for key, value in base.items() if key not in _SOURCES or over.keys().isdisjoint(_SOURCES)}
+    for key, value in over.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = {**merged[key], **value} if both_tables else value
+    return merged
+
+
+def _convert(check: Mapping[str, Any], where: str) -> Settings:
+    known = [name.replace("_", "-") for name in Settings.__struct_fields__]
+    dashed = {key.replace("_", "-"): value for key, value in check.items()}
+    for key in dashed.keys() - known:
+        raise ParityError(f"Unknown setting {key!r} in {where}. {suggest(key, known)}")
+    if len(sources := [key.replace("_", "-") for key in _SOURCES if key in check]) > 1:
+        raise ParityError(f"Found both {sources[0]} and {sources[1]} in {where}. Give one upstream.")
+    try:
+        return msgspec.convert(dashed, Settings)
+    except msgspec.ValidationError as error:
+        raise ParityError(f"Bad value in {where}: {str(error).replace('$.', '')}.") from None
+
+
+def _anchored(check: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Take the file's relative paths from its own folder, wherever the command runs."""
+    if folder == Path.cwd():
+        return dict(check)
+    anchored = {**check, **{key: str(folder / check[key]) for key in _PATHS if key in check}}
+    anchored["batch"] = [str(folder / file) for file in check.get("batch", ())]
+    for key in ("contract", "upstream_repo", "python"):  # each may be a name instead of a path
+        if key in check and (folder / check[key]).exists():
+            anchored[key] = str(folder / check[key])
+    anchored.setdefault("adapter_root", str(folder))
+    return anchored

@@ -1,0 +1,1 @@
+"""Loads an upstream file by path, with stand-ins for what it imports."""
