@@ -5,12 +5,13 @@ import math
 import re
 import subprocess
 import sys
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from composer_loss import PreferencePair, Response, loss_fn
+from loss_files import random_sequence, run_loss_file
 from support import ROOT
 
 DEFAULTS = {"dppo_mask_low": 0.2, "dppo_mask_high": 0.2, "adv_tau": 1.0, "kl_tau": 1e-3}
@@ -158,34 +159,8 @@ def test_the_documented_example_runs_with_torch_alone():
 
 
 @pytest.fixture
-def real(prime_rl_clone, monkeypatch):
-    """Run a release's own loss.py, without the project's loader, so that this evidence does not rest on it."""
-
-    def load(tag):
-        show = ["git", "-C", prime_rl_clone, "show", f"{tag}:src/prime_rl/trainer/rl/loss.py"]
-        names = {name: type(name, (SimpleNamespace,), {}) for name in ("CustomLossConfig", "IPOLossConfig")}
-        names |= {"DefaultLossConfig": object, "LossConfig": object, "import_object": {"composer": loss_fn}.get}
-        module = ModuleType("real_loss")
-        for name in ("prime_rl.configs.trainer", "prime_rl.utils.utils"):
-            monkeypatch.setitem(sys.modules, name, SimpleNamespace(**names))
-        monkeypatch.setitem(sys.modules, module.__name__, module)
-        monkeypatch.setattr(torch, "compile", lambda **_: lambda function: function)
-        exec(subprocess.check_output(show), vars(module))
-        return module
-
-    return load
-
-
-def random_sequence(seed, length, dtype):
-    uniform = torch.rand(6, length, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-    return {
-        "trainer_logprobs": uniform[0].log().to(dtype).requires_grad_(),
-        "inference_logprobs": (uniform[1] + 1e-2).log().clamp(max=0).to(dtype),
-        "advantages": ((uniform[2] - 0.5) * 3 * (uniform[3] > 0.1)).to(dtype),
-        "loss_mask": uniform[4] > 0.2,
-        "loss_weights": (2 * uniform[5]).to(dtype),
-        "ref_logprobs": None,
-    }
+def real(prime_rl_clone):
+    return lambda tag: run_loss_file(prime_rl_clone, tag)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -220,5 +195,5 @@ def test_works_as_a_custom_loss_in_the_real_compute_loss(real, tag):
             )
         return loss, torch.autograd.grad(loss, trainer), metrics
 
-    custom = upstream.CustomLossConfig(import_path="composer", kwargs={"kl_tau": 0.5})
+    custom = upstream.CustomLossConfig(import_path="composer_loss.loss_fn", kwargs={"kl_tau": 0.5})
     torch.testing.assert_close(run(custom), run(SimpleNamespace(**DEFAULTS | {"kl_tau": 0.5})), rtol=0, atol=0)

@@ -1,0 +1,1 @@
+from a_config_library_that_is_not_installed import BaseConfig as BaseConfig
