@@ -1,0 +1,66 @@
+"""What the readers hand out. Rows count from 1, and in a JSONL file a row's number is its line."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from parity_stubs.errors import ParityError
+
+if TYPE_CHECKING:
+    from jaxtyping import Int, Shaped
+
+LINE_SUFFIXES = (".jsonl", ".ndjson")
+
+
+def place(file: Path, number: int) -> str:
+    """Name a row as messages do."""
+    return f"{file}, {'line' if file.suffix.lower() in LINE_SUFFIXES else 'row'} {number}"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One sequence. By role: 1-D arrays of one length, and 0-d arrays for the row's own numbers and strings."""
+
+    file: Path
+    number: int
+    values: Mapping[str, Shaped[np.ndarray, "*tokens"]]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some rows, end to end: row `i` holds `tokens[role][starts[i] : starts[i + 1]]` and `scalars[role][i]`.
+
+    A null is NaN among tokens, and None among scalars. `fields` says which field serves each role. A very long row
+    of a tensor file comes in pieces, and `position` is where this piece starts in it.
+    """
+
+    file: Path
+    numbers: Int[np.ndarray, " rows"]
+    starts: Int[np.ndarray, " rows+1"]
+    tokens: Mapping[str, Shaped[np.ndarray, " tokens"]]
+    scalars: Mapping[str, Shaped[np.ndarray, " rows"]]
+    fields: Mapping[str, str]
+    position: int = 0
+
+    def per_token(self, role: str) -> Shaped[np.ndarray, " tokens"]:
+        """Return a role that must have a number for each token."""
+        if role not in self.tokens:
+            raise ParityError(
+                f"{place(self.file, self.numbers[0])}: {self.fields[role]} should hold a number for each token, "
+                f"but holds {str(self.scalars[role][0])[:40]!r}."
+            )
+        return self.tokens[role]
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """Return the row's number, and the position in it (from 0), of an index into `tokens`."""
+        row = int(np.searchsorted(self.starts, index, side="right")) - 1
+        return int(self.numbers[row]), int(index - self.starts[row]) + self.position
+
+    def place(self, index: int) -> str:
+        number, position = self.locate(index)
+        return f"{place(self.file, number)}, position {position}"
