@@ -16,7 +16,7 @@ def write_whole(path: Path, content: str | bytes) -> None:
             return
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+        draft = target.with_name(f".{target.name[:50]}.{os.getpid()}.tmp")
         try:
             draft.write_bytes(data)
             if target.exists():

@@ -2,8 +2,10 @@
 
 import importlib
 import io
+import os
 import signal
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 import click
@@ -65,8 +67,15 @@ def main() -> NoReturn:
     except SystemExit:  # click's answer to a closed pipe
         code = 2
     except Exception as error:
+        from parity_cli.reports.safe_text import log_safe
         from parity_cli.verdict import describe
 
-        click.echo(f"Error: {describe(error)}", err=True)
+        with suppress(OSError):
+            click.echo(log_safe(f"Error: {describe(error)}"), err=True)
         code = 2
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # a full disk; Python would try again as it exits, and turn the code into 120
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(code or 0)

@@ -1,6 +1,9 @@
 """What to check: flags, over the environment, over `[tool.parity]` in pyproject.toml."""
 
 import math
+import os
+import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,15 +17,19 @@ VERSION = 1
 MAX_SEEDS = 100_000
 MAX_SECONDS = 7 * 24 * 3600
 
-_SOURCES = ("upstream_rev", "upstream_path", "recording")
+SOURCES = ("upstream_rev", "upstream_path", "recording")
 _PATHS = ("upstream_path", "recording", "adapter_root", "trainer_config")
+_NOT_BLANK = r"\S"
+
+# An unset variable, as in --adapter "$ADAPTER", must not select the default.
+Text = Annotated[str, msgspec.Meta(pattern=_NOT_BLANK)]
 
 
 class WaiverSetting(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A range of an input, of `log_ratio` or of an option, in which the adapter differs on purpose."""
 
     quantity: str
-    reason: Annotated[str, msgspec.Meta(pattern=r"\S")]
+    reason: Text
     min: float = -math.inf
     max: float = math.inf
 
@@ -30,24 +37,24 @@ class WaiverSetting(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
     """One check. Each field is the flag of the same name."""
 
-    name: str | None = None
-    adapter: str | None = None
-    adapter_root: str | None = None
-    target: str = "prime-rl:default"
-    upstream_rev: str | None = None
-    upstream_repo: str | None = None
-    upstream_path: str | None = None
-    recording: str | None = None
+    name: Text | None = None
+    adapter: Text | None = None
+    adapter_root: Text | None = None
+    target: Text = "prime-rl:default"
+    upstream_rev: Text | None = None
+    upstream_repo: Text | None = None
+    upstream_path: Text | None = None
+    recording: Text | None = None
     set: dict[str, Any] = {}
-    trainer_config: str | None = None
-    batch: tuple[str, ...] = ()
+    trainer_config: Text | None = None
+    batch: tuple[Text, ...] = ()
     field: dict[str, str] = {}
     per_task: bool = False
-    contract: str = "default"
+    contract: Text = "default"
     dtype: tuple[str, ...] = ()
     seeds: Annotated[int, msgspec.Meta(ge=1, le=MAX_SEEDS)] | None = None
-    device: str = "cpu"
-    python: str | None = None
+    device: Text = "cpu"
+    python: Text | None = None
     timeout: Annotated[float, msgspec.Meta(gt=0, le=MAX_SECONDS)] | None = None
     memory_limit: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 8.0
     strict: bool = False
@@ -71,24 +78,35 @@ def find_pyproject() -> Path | None:
     """Return the nearest pyproject.toml with `[tool.parity]`, looking no higher than the repository's root."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         file = folder / "pyproject.toml"
-        if file.is_file() and isinstance(tools := read_toml(file).get("tool"), dict) and "parity" in tools:
+        if file.is_file() and own_table(file) is not None:
             return file
         if (folder / ".git").exists():
             break
     return None
 
 
+def own_table(file: Path) -> dict[str, Any] | None:
+    """Return `[tool.parity]`, with '_' in its keys. A misspelt heading is an error: ignored, it would void the gate."""
+    document = read_toml(file)
+    nested = [(outer, inner) for outer, table in document.items() if isinstance(table, dict) for inner in table]
+    for heading in (*document, *(f"{outer}.{inner}" for outer, inner in nested)):
+        if heading != "tool.parity" and re.fullmatch(r"(tools?\.)?parity([-_](rl|cli))?", heading, re.IGNORECASE):
+            raise ParityError(f"{file} has a table [{heading}], which parity does not read. Name it [tool.parity].")
+    return _table(document["tool"]["parity"], f"[tool.parity] in {file}") if ("tool", "parity") in nested else None
+
+
 def _read_checks(file: Path) -> list[dict[str, Any]]:
     where = f"[tool.parity] in {file}"
-    shared = _table(read_toml(file)["tool"]["parity"], where)
+    shared = own_table(file) or {}
     if (version := shared.pop("version", VERSION)) != VERSION:
         raise ParityError(f"{where} has version {version!r}, and this parity reads version {VERSION}. Upgrade parity.")
     listed = shared.pop("checks", [{}])
     if not isinstance(listed, list) or not listed:
         raise ParityError(f"In {where}, checks must be one or more [[tool.parity.checks]] tables.")
     checks = [_overlay(shared, _table(check, where)) for check in listed]
-    for check in checks:
-        _convert(check, where)
+    names = Counter(_convert(check, where).name for check in checks)
+    if repeated := [name for name, count in names.items() if name is not None and count > 1]:
+        raise ParityError(f"Several checks in {where} are named {repeated[0]!r}. Give each a name of its own.")
     return [_anchored(check, file.parent) for check in checks]
 
 
@@ -103,7 +121,7 @@ def _table(value: Any, where: str) -> dict[str, Any]:
 
 def _overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     """Lay `over` on `base`. A new upstream replaces the old one, whichever kind each is."""
-    merged = {key: value for key, value in base.items() if key not in _SOURCES or over.keys().isdisjoint(_SOURCES)}
+    merged = {key: value for key, value in base.items() if key not in SOURCES or over.keys().isdisjoint(SOURCES)}
     for key, value in over.items():
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = {**merged[key], **value} if both_tables else value
@@ -113,24 +131,29 @@ def _overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
 def _convert(check: Mapping[str, Any], where: str) -> Settings:
     known = [name.replace("_", "-") for name in Settings.__struct_fields__]
     dashed = {key.replace("_", "-"): value for key, value in check.items()}
-    for key in dashed.keys() - known:
-        raise ParityError(f"Unknown setting {key!r} in {where}. {suggest(key, known)}")
-    if len(sources := [key.replace("_", "-") for key in _SOURCES if key in check]) > 1:
+    if unknown := [key for key in dashed if key not in known]:
+        raise ParityError(f"Unknown setting {unknown[0]!r} in {where}. {suggest(unknown[0], [*known, 'checks'])}")
+    if len(sources := [key.replace("_", "-") for key in SOURCES if key in check]) > 1:
         raise ParityError(f"Found both {sources[0]} and {sources[1]} in {where}. Give one upstream.")
     try:
         return msgspec.convert(dashed, Settings)
     except msgspec.ValidationError as error:
-        raise ParityError(f"Bad value in {where}: {str(error).replace('$.', '')}.") from None
+        reason = str(error).replace("$.", "").replace(f"`str` matching regex {_NOT_BLANK!r}", "text that is not empty")
+        raise ParityError(f"Bad value in {where}: {reason}.") from None
 
 
 def _anchored(check: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Take the file's relative paths from its own folder, wherever the command runs."""
-    if folder == Path.cwd():
-        return dict(check)
-    anchored = {**check, **{key: str(folder / check[key]) for key in _PATHS if key in check}}
-    anchored["batch"] = [str(folder / file) for file in check.get("batch", ())]
+    base = "" if folder == Path.cwd() else str(folder)
+
+    def anchor(path: str) -> str:
+        return os.path.join(base, os.path.expanduser(path))
+
+    anchored = {**check, **{key: anchor(check[key]) for key in _PATHS if key in check}}
+    anchored["batch"] = [anchor(file) for file in check.get("batch", ())]
     for key in ("contract", "upstream_repo", "python"):  # each may be a name instead of a path
-        if key in check and (folder / check[key]).exists():
-            anchored[key] = str(folder / check[key])
-    anchored.setdefault("adapter_root", str(folder))
+        if key in check and os.path.exists(anchor(check[key])):
+            anchored[key] = anchor(check[key])
+    if base:
+        anchored.setdefault("adapter_root", base)
     return anchored

@@ -7,6 +7,7 @@ from pathlib import Path
 from parity_cli.reports import markdown
 from parity_cli.reports.model import Message, Report
 from parity_cli.reports.plain import message_text
+from parity_cli.reports.safe_text import visible
 
 # GitHub shows ten annotations for each level, and drops a step's whole summary past 1 MiB.
 MAX_ANNOTATIONS = 10
@@ -21,7 +22,7 @@ def annotations(report: Report) -> Iterator[str]:
         for message in messages[:MAX_ANNOTATIONS]:
             file = _in_workspace(message.file)
             properties = {"file": file, "line": file and message.line, "title": f"parity {report.command}"}
-            listed = ",".join(f"{key}={_property(str(value))}" for key, value in properties.items() if value)
+            listed = ",".join(f"{key}={_property(visible(str(value)))}" for key, value in properties.items() if value)
             yield f"::{level} {listed}::{_data(message_text(message))}"
 
 

@@ -12,17 +12,15 @@ from parity_cli.reports.safe_text import redact
 def as_dict(report: Report) -> dict[str, Any]:
     """Return the JSON fields. An error is also the first finding, for gates that read only those."""
     findings = [Message(report.error)] if report.error is not None else []
-    document: dict[str, Any] = _plain(
-        {
-            "schema_version": SCHEMA_VERSION,
-            "command": report.command,
-            "verdict": report.verdict,
-            "error": report.error,
-            "findings": [{"message": item.message, **item.data} for item in (*findings, *report.findings)],
-            "warnings": [{"message": item.message, **item.data} for item in report.warnings],
-            **report.data,
-        }
-    )
+    common = {
+        "schema_version": SCHEMA_VERSION,
+        "command": report.command,
+        "verdict": report.verdict,
+        "error": report.error,
+        "findings": [{"message": item.message, **item.data} for item in (*findings, *report.findings)],
+        "warnings": [{"message": item.message, **item.data} for item in report.warnings],
+    }
+    document: dict[str, Any] = _plain({**common, **report.data, **common})  # they come first, and they win
     return document
 
 
@@ -32,6 +30,8 @@ def render(report: Report) -> str:
 
 def _plain(value: Any) -> Any:
     """Redact strings, and spell the numbers that JSON lacks as "nan", "inf" and "-inf"."""
+    if hasattr(value, "tolist"):  # numpy's arrays and scalars
+        value = value.tolist()
     if isinstance(value, Mapping):
         return {redact(str(key)): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

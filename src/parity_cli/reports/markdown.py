@@ -9,7 +9,7 @@ from parity_cli.reports.safe_text import visible
 
 # An underscore inside a word, as in kl_tau, is no markup. "@" mentions, and ":" starts links and emoji.
 _MARKUP = re.compile(r"[\\`*\[\]|~#!$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|^[-+=]|(?<=www)\.")
-_LIST_NUMBER = re.compile(r"^(\d+)([.)])(?=\s)")
+_LIST_NUMBER = re.compile(r"^(\d+)([.)])(?!\S)")
 
 
 def render(report: Report) -> str:
@@ -23,7 +23,9 @@ def render(report: Report) -> str:
     parts += _blocks(report.blocks)
     for warning in report.warnings:
         parts += [f"**Warning:** {_escape(warning.message)}", *_blocks(warning.blocks)]
-    parts.append(_escape(report.closing))
+    if report.strict and report.warnings:
+        parts.append("`--strict` makes the warnings fail.")
+    parts.append(_escape(report.summary))
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

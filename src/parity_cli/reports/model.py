@@ -76,5 +76,10 @@ class Report:
         return "fail" if self.findings or (self.strict and self.warnings) else "pass"
 
     @property
+    def summary(self) -> str:
+        """Return `closing`, unless an error has voided it."""
+        return self.closing if self.error is None else ""
+
+    @property
     def exit_code(self) -> int:
         return {"pass": 0, "fail": 1, "error": 2}[self.verdict]

@@ -11,7 +11,7 @@ from pathlib import Path
 from parity_cli.files import write_whole
 from parity_cli.reports import github, terminal
 from parity_cli.reports.model import Report
-from parity_cli.reports.safe_text import log_safe
+from parity_cli.reports.safe_text import hanging, log_safe
 from parity_stubs.errors import ParityError
 
 
@@ -21,8 +21,6 @@ def publish(report: Report, files: Mapping[str, str]) -> Report:
     A report that cannot be written turns the verdict into an error, in the other reports too.
     """
     on_stdout = [name for name, path in files.items() if path == "-"]
-    if len(on_stdout) > 1:
-        report = replace(report, error="Only one report can go to stdout ('-'). Give the others a file name.")
     for name, path in files.items():
         if path == "-":
             continue
@@ -41,10 +39,11 @@ def publish(report: Report, files: Mapping[str, str]) -> Report:
                 github.append_summary(report, Path(summary))
     if report.error is not None:
         stream.flush()
-        print(log_safe(f"Error: {report.error}"), file=sys.stderr, flush=True)
+        print(hanging(log_safe(f"Error: {report.error}")), file=sys.stderr, flush=True)
     terminal.show(report, stream)
     if on_stdout:
-        sys.stdout.write(_render(on_stdout[0], report))
+        sys.stdout.buffer.write(_render(on_stdout[0], report).encode())  # UTF-8, whatever the console's encoding
+    sys.stdout.flush()
     return report
 
 

@@ -20,3 +20,8 @@ def visible(text: str) -> str:
 def log_safe(text: str) -> str:
     """As `visible`, and with nothing that a GitHub runner would take for a workflow command."""
     return re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1: ", visible(text)).replace("##[", "## [")
+
+
+def hanging(text: str) -> str:
+    """Indent all lines but the first, so that none can pass for the `RESULT:` line which gates look for."""
+    return text.replace("\n", "\n  ")

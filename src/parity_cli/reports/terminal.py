@@ -1,5 +1,7 @@
 """The report as a person reads it in a terminal."""
 
+import errno
+import os
 from collections.abc import Sequence
 from textwrap import indent
 from typing import TextIO
@@ -10,18 +12,24 @@ from rich.table import Table as Grid
 from rich.text import Text as Styled
 
 from parity_cli.reports.model import Block, Facts, Report, Table, Text
-from parity_cli.reports.safe_text import log_safe
+from parity_cli.reports.safe_text import hanging, log_safe
 
 _COLOURS = {"pass": "bold green", "fail": "bold red", "error": "bold red"}
 # Wide enough that rich never folds a line: paths and commands must survive a copy, and gates grep the output.
 _WIDTH = 100_000
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit 1, which reads as a mismatch."""
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
+
+
 def show(report: Report, stream: TextIO) -> None:
     """Print the whole report; its last line is `RESULT: ...`."""
-    console = Console(file=stream, width=_WIDTH, highlight=False, markup=False, emoji=False)
+    console = _Console(file=stream, width=_WIDTH, highlight=False, markup=False, emoji=False)
     if report.title:
-        _line(console, report.title, "bold")
+        _line(console, hanging(report.title), "bold")
         console.print()
     for finding in report.findings:
         _line(console, indent(finding.message, "  "), "red")
@@ -29,19 +37,19 @@ def show(report: Report, stream: TextIO) -> None:
         console.print()
     _blocks(console, report.blocks, gap=True)
     for warning in report.warnings:
-        _line(console, f"Warning: {warning.message}", "yellow")
+        _line(console, hanging(f"Warning: {warning.message}"), "yellow")
         _blocks(console, warning.blocks, gap=False)
     if report.strict and report.warnings:
         _line(console, "--strict makes the warnings fail.", "red")
     if report.warnings:
         console.print()
-    if report.closing and report.error is None:
-        _line(console, report.closing)
+    if report.summary:
+        _line(console, report.summary)
     _line(console, f"RESULT: {report.verdict.upper()}", _COLOURS[report.verdict])
 
 
 def _line(console: Console, text: str, style: str = "") -> None:
-    console.print(Styled(log_safe(text), style))
+    console.print(Styled(log_safe(text), style), soft_wrap=True)
 
 
 def _blocks(console: Console, blocks: Sequence[Block], *, gap: bool) -> None:
@@ -53,7 +61,7 @@ def _blocks(console: Console, blocks: Sequence[Block], *, gap: bool) -> None:
                 _line(console, indent("\n".join(f"{label}: {value}" for label, value in block.rows), "  "))
             case Table():
                 if block.title:
-                    _line(console, f"  {block.title}")
+                    _line(console, indent(block.title, "  "))
                 console.print(Padding(_grid(block), (0 if gap else 1, 0, 0 if gap else 1, 4), expand=False))
             case _:
                 continue
@@ -64,7 +72,7 @@ def _blocks(console: Console, blocks: Sequence[Block], *, gap: bool) -> None:
 def _grid(table: Table) -> Grid:
     grid = Grid(box=None, padding=(0, 3, 0, 0), pad_edge=False)
     for column, name in enumerate(table.header):
-        grid.add_column(Styled(log_safe(name)), justify="left" if column < table.labels else "right")
+        grid.add_column(Styled(log_safe(name)), justify="left" if column < table.labels else "right", no_wrap=True)
     for row in table.rows:
         grid.add_row(*(Styled(log_safe(cell)) for cell in row))
     return grid
