@@ -1,0 +1,28 @@
+"""`parity preflight`: refuse a bad run's config before any GPU starts."""
+
+from pathlib import Path
+
+import click
+
+from parity_cli import flags
+from parity_cli.preflight.configs import load_config
+from parity_cli.preflight.engine import apply_rules
+from parity_cli.preflight.report import NO_RESULT, draw
+from parity_cli.preflight.rules import load_rules
+from parity_cli.reports.model import Report
+from parity_cli.verdict import VerdictCommand
+
+
+@click.command("preflight", cls=VerdictCommand, error_data=NO_RESULT)
+@click.argument("config_file", metavar="CONFIG", type=Path)
+@click.option("--rules", "rules_file", required=True, metavar="FILE", type=Path, help="The rules, in TOML.")
+@click.option("--mode", metavar="NAME", help="Also apply the rules of this mode.")
+@click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="A launcher's override, as in Hydra.")
+@click.option("--var", "variables", multiple=True, metavar="NAME=VALUE", help="Set a variable of the rules.")
+def command(
+    config_file: Path, rules_file: Path, mode: str | None, overrides: tuple[str, ...], variables: tuple[str, ...]
+) -> Report:
+    """Hold a run's CONFIG (YAML, TOML or JSON), and the files that it names, against a rules file."""
+    rules = load_rules(rules_file, flags.pairs(variables, "--var"))
+    config = load_config(config_file, overrides, rules.defaults)
+    return draw(config, rules, mode, apply_rules(rules, config, mode), [])
