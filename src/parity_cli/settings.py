@@ -71,7 +71,12 @@ def load_settings(flags: Mapping[str, Any], only: str | None = None) -> list[Set
         if only not in names:
             raise ParityError(f"No check in [tool.parity] is named {only!r}. {suggest(only, names)}")
         checks = [check for check in checks if check.get("name") == only]
-    return [_convert(_overlay(check, given), "the flags") for check in checks]
+    return [from_flags(_overlay(check, given)) for check in checks]
+
+
+def from_flags(flags: Mapping[str, Any]) -> Settings:
+    """Return the check that `flags` alone describe."""
+    return _convert(flags, "the flags")
 
 
 def find_pyproject() -> Path | None:

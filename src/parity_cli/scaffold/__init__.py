@@ -1,0 +1,1 @@
+"""The files that `parity init` writes into a user's project."""

@@ -1,0 +1,68 @@
+"""Works out the settings that `parity init` saves, and resolves the revision to a full sha."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from parity_cli.scaffold.install import public
+from parity_cli.settings import SOURCES, VERSION, Settings, find_pyproject, from_flags, load_settings
+from parity_cli.upstream import open_upstream
+from parity_harness.origin import Origin, Project
+from parity_harness.targets import project_of, read_interface
+from parity_stubs.errors import ParityError
+
+_BUNDLED = "composer_loss:loss_fn"
+
+
+@dataclass(frozen=True)
+class Pin:
+    """The settings to save, by their names in `Settings`, and what the user must know of them."""
+
+    values: dict[str, Any]
+    origin: Origin
+    notes: list[str]
+
+
+def pin(given: Mapping[str, str], existing: Mapping[str, Any] | None) -> Pin:
+    """Lay the flags in `given` over the folder's `existing` table, and make sure that the commit has every target."""
+    asked = from_flags(given)
+    checks = [asked] if existing is None else load_settings(given)
+    project = _one_project(checks, existing or {})
+    configured = checks[0].upstream_repo
+    upstream = open_upstream(project, rev=asked.upstream_rev, repo=asked.upstream_repo, configured_repo=configured)
+    for check in checks:
+        try:
+            read_interface(check.target, upstream.tree)
+        except ParityError as error:
+            raise ParityError(f"Cannot pin {check.target} at {upstream.origin.revision}: {error}") from None
+
+    unnamed = [check for check in checks if check.adapter is None and check.trainer_config is None]
+    if any(check.target != Settings().target for check in unnamed):
+        raise ParityError(f"The bundled adapter implements {Settings().target} alone. Name yours with --adapter.")
+    start = {"version": VERSION, "adapter": _BUNDLED, "target": asked.target} if existing is None else {}
+    values = {**start, **given, "upstream_rev": upstream.origin.commit}
+    if asked.upstream_repo is not None:
+        values["upstream_repo"] = public(asked.upstream_repo)
+
+    notes = []
+    if unnamed:
+        notes.append(
+            f"No --adapter was given, so the gate checks {_BUNDLED}. Unless you have a module of that name, that is "
+            "the loss bundled with parity and not yours. Set `adapter` in pyproject.toml."
+        )
+    if asked.upstream_repo is None and os.environ.get(project.variable):
+        fallback = configured or project.url
+        notes.append(f"The pin was read from {project.variable}. Where that is not set, {fallback} must have it.")
+    if existing is None and (outer := find_pyproject()):
+        notes.append(f"In this folder, these settings take the place of those in {outer}.")
+    return Pin(values, upstream.origin, notes)
+
+
+def _one_project(checks: list[Settings], existing: Mapping[str, Any]) -> Project:
+    """Return the upstream that all the checks share. One pin cannot serve checks that each name their own."""
+    own_keys = {key.replace("-", "_") for check in existing.get("checks", ()) for key in check}
+    project, *others = {project_of(check.target) for check in checks}
+    if others or own_keys & {*SOURCES, "upstream_repo"}:
+        raise ParityError("The checks in [tool.parity] do not share one upstream. Move each pin by hand.")
+    return project

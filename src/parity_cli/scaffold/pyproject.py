@@ -1,0 +1,51 @@
+"""Puts settings into the text of a pyproject.toml, and leaves the rest of it as it was."""
+
+import tomllib
+from collections.abc import Mapping
+from typing import Any
+
+import tomlkit
+
+from parity_cli.settings import SOURCES
+from parity_stubs.errors import ParityError
+
+_BOM = "\ufeff"
+
+
+def with_settings(text: str, values: Mapping[str, Any], pinned_from: str) -> str:
+    """Return `text` with `values` in `[tool.parity]`. A comment on the pin says which name it was resolved from."""
+    body = text.removeprefix(_BOM)
+    newline = "\r\n" if "\r\n" in body else "\n"
+    before = tomllib.loads(body)
+    if not isinstance(tools := before.get("tool", {}), dict) or "parity" not in tools:
+        gap = newline * (0 if not body or body.endswith(newline * 2) else 1 if body.endswith("\n") else 2)
+        body += f"{gap}[tool.parity]{newline}"
+    try:
+        document: Any = tomlkit.parse(body)
+        _update(document["tool"]["parity"], values, pinned_from, newline)
+        written = tomlkit.dumps(document)
+        if _others(tomllib.loads(written)) == _others(before):
+            return (_BOM if text.startswith(_BOM) else "") + written
+    except (tomlkit.exceptions.TOMLKitError, tomllib.TOMLDecodeError):
+        pass
+    raise ParityError("pyproject.toml holds its tools in a form that cannot be added to. Write them as [tool.NAME].")
+
+
+def _update(table: Any, values: Mapping[str, Any], pinned_from: str, newline: str) -> None:
+    spelling = {key.replace("-", "_"): key for key in table}
+    for source in spelling.keys() & set(SOURCES) - values.keys():
+        del table[spelling[source]]
+    for name, value in values.items():
+        key = spelling.get(name, name.replace("_", "-"))
+        if table.get(key) == value:
+            continue
+        item = tomlkit.item(value)
+        if not isinstance(table, tomlkit.items.InlineTable):
+            item.trivia.trail = newline
+            if name == "upstream_rev":
+                item.comment(pinned_from)
+        table[key] = item
+
+
+def _others(document: Mapping[str, Any]) -> dict[str, Any]:
+    return {**document, "tool": {name: table for name, table in document.get("tool", {}).items() if name != "parity"}}

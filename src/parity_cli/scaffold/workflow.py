@@ -1,0 +1,30 @@
+"""The GitHub workflow: a merge gate at the pin, and a nightly run against upstream's HEAD."""
+
+import json
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from parity_cli.reports.safe_text import redact, visible
+from parity_stubs.errors import ParityError
+
+PATH = Path(".github/workflows/parity.yml")
+
+
+def render(install: str, folder: str) -> str:
+    """Return the workflow for a project in `folder` of its repository. `install` is what pip is given."""
+    if not install.strip() or install.startswith("-"):
+        raise ParityError(f"--install takes what `pip install` does, such as a git URL or a wheel, not {install!r}.")
+    if redact(install.replace("ssh://git@", "")) != install.replace("ssh://git@", ""):
+        raise ParityError("--install holds a credential, which would be committed. Add it to the workflow as a secret.")
+    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    environment.filters["quoted"] = _quoted
+    template = environment.from_string(resources.files(__package__).joinpath("workflow.yml.jinja").read_text("utf-8"))
+    return template.render(install=install, folder=folder)
+
+
+def _quoted(text: str) -> str:
+    if "${{" in text or visible(text) != redact(text):
+        raise ParityError(f"{text!r} cannot go into a workflow: it holds '${{{{' or a control character.")
+    return json.dumps(text, ensure_ascii=False)
