@@ -104,7 +104,8 @@ def _read_checks(file: Path) -> list[dict[str, Any]]:
     where = f"[tool.parity] in {file}"
     shared = own_table(file) or {}
     if (version := shared.pop("version", VERSION)) != VERSION:
-        raise ParityError(f"{where} has version {version!r}, and this parity reads version {VERSION}. Upgrade parity.")
+        remedy = "Upgrade parity" if isinstance(version, int) and version > VERSION else f"Write version = {VERSION}"
+        raise ParityError(f"{where} has version {version!r}, and this parity reads version {VERSION}. {remedy}.")
     listed = shared.pop("checks", [{}])
     if not isinstance(listed, list) or not listed:
         raise ParityError(f"In {where}, checks must be one or more [[tool.parity.checks]] tables.")
