@@ -1,0 +1,1 @@
+"""Draws inputs that cover all that upstream accepts, the same on every run."""

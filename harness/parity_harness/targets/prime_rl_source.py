@@ -1,0 +1,111 @@
+"""Reads prime-rl's losses from its source: their input fields, and their options."""
+
+from __future__ import annotations
+
+import ast
+from functools import lru_cache
+
+from parity_harness.interface import Field, Interface, Role
+from parity_harness.origin import Project
+from parity_stubs.config import ConfigClass, find_class, read_config, type_parts
+from parity_stubs.errors import ParityError
+from parity_stubs.option import Option
+from parity_stubs.syntax import Module, find_module, resolve, tail
+from parity_stubs.tree import Tree
+
+PRIME_RL = Project(
+    name="prime-rl",
+    package="prime_rl",
+    module="prime_rl.trainer.rl.loss",
+    url="https://github.com/PrimeIntellect-ai/prime-rl.git",
+    variable="PRIME_RL_REPO",
+)
+_ROLES: dict[str, Role] = {
+    "trainer_logprobs": "trainer",
+    "inference_logprobs": "sampler",
+    "advantages": "advantage",
+    "loss_mask": "mask",
+}
+
+
+def find_function(tree: Tree, module: Module, name: str) -> tuple[Module, ast.FunctionDef]:
+    found = resolve(tree, module, name)
+    if found is None or not isinstance(found[1].node, ast.FunctionDef):
+        raise ParityError(f"its {module.source.path} has no function {name}. Choose a revision that has one.")
+    return found[0], found[1].node
+
+
+def read_loss(tree: Tree, entry: Module, name: str) -> Interface:
+    function = f"{name}_loss_fn"
+    module, node = find_function(tree, entry, function)
+    inputs = find_class(tree, entry, "LossInputs")
+    if inputs is None or not 1 <= len(node.args.args) <= 2:
+        raise ParityError(f"its {function} does not take (inputs: LossInputs) or (inputs, loss_config).")
+    fields, unchecked = _fields(inputs[1], teacher_needed=name == "ref_kl")
+    parameters = tuple(item.target.id for item in _annotated(inputs[1]))  # type: ignore[union-attr]
+    if len(node.args.args) == 1:
+        return Interface(f"prime-rl:{name}", "PrimeLoss", function, fields, (), parameters, None, unchecked)
+
+    annotation = node.args.args[1].annotation
+    configs = _configs(tree, module, annotation) if annotation else []
+    if len(configs) != 1:
+        raise ParityError(f"the second parameter of its {function} is not annotated with one config class of its own.")
+    config = configs[0]
+    if config.validators:
+        unchecked += (f"the validators of {config.name} ({', '.join(config.validators)}), which are not run",)
+    unchecked += tuple(f"the options under {nested}, which stay at their defaults" for nested, _ in config.nested)
+    options = tuple(option for option in config.options if option.name != "type")
+    where = f"{config.module}:{config.name}"
+    return Interface(f"prime-rl:{name}", "PrimeLoss", function, fields, options, parameters, where, unchecked)
+
+
+def loss_tables(tree: Tree) -> dict[str, tuple[Option, ...]]:
+    """Return, for each `type` that a config's loss table may have, the other keys that it may hold."""
+    entry = find_module(tree, PRIME_RL.module)
+    if entry is None:
+        raise ParityError(f"This upstream has no module {PRIME_RL.module}. Is it really prime-rl?")
+    names = sorted({name for statement in entry.statements for name in statement.binds if "LossConfig" in name})
+    tables = {}
+    for config in (config for name in names for config in _configs(tree, entry, ast.Name(name))):
+        kind = next((option.default for option in config.options if option.name == "type"), "default")
+        nested = tuple(Option(name, "other") for name, _ in config.nested)
+        tables[kind] = (*(option for option in config.options if option.name != "type"), *nested)
+    return tables
+
+
+def _configs(tree: Tree, module: Module, annotation: ast.expr) -> list[ConfigClass]:
+    if found := resolve(tree, module, tail(annotation)):
+        module = found[0] if not isinstance(found[1].node, ast.ClassDef) else module
+    places = (find_class(tree, module, tail(part)) for part in type_parts(tree, module, annotation))
+    return [read_config(tree, place) for place in places if place]
+
+
+def _annotated(node: ast.ClassDef) -> list[ast.AnnAssign]:
+    return [item for item in node.body if isinstance(item, ast.AnnAssign) and isinstance(item.target, ast.Name)]
+
+
+@lru_cache(maxsize=64)
+def _fields(inputs: ast.ClassDef, *, teacher_needed: bool) -> tuple[tuple[Field, ...], tuple[str, ...]]:
+    """Give each field a role. One that is new to us is drawn by its type, if that is a plain per-token one."""
+    fields, unchecked = [], []
+    for item in _annotated(inputs):
+        name, annotation = ast.unparse(item.target), ast.unparse(item.annotation)
+        optional = "None" in annotation or "Optional" in annotation
+        role = _ROLES.get(name)
+        if role is None and "Float[Tensor, ' seq']" in annotation.replace("'seq'", "' seq'"):
+            role = "logprob" if "logprob" in name else "weight"
+        elif role is None and "Bool[Tensor, ' seq']" in annotation.replace("'seq'", "' seq'"):
+            role = "flag"
+        elif role is None and "Tensor" in annotation and name.endswith(("_logprobs", "_weights")):
+            role = None if "[Tensor" in annotation else "logprob" if "logprob" in name else "weight"
+        if role is not None:
+            fields.append(Field(name, role, optional=optional and not (teacher_needed and role == "logprob")))
+        elif optional or item.value is not None:
+            unchecked.append(f"the input {name}, which is left absent: parity cannot draw a {annotation}")
+        else:
+            raise ParityError(f"its LossInputs requires {name}, and parity cannot draw a {annotation}.")
+    for name, role in _ROLES.items():
+        if role != "advantage" and not any(field.name == name for field in fields):
+            raise ParityError(f"its LossInputs has no field {name}.")
+    always = ("trainer", "sampler", "mask", "advantage")
+    return tuple(Field(f.name, f.role) if f.role in always else f for f in fields), tuple(unchecked)

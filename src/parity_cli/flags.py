@@ -1,0 +1,68 @@
+"""The flags that several commands share."""
+
+import tomllib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from parity_stubs.errors import ParityError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+upstream_repo = click.option(
+    "--upstream-repo", metavar="URL_OR_PATH", help="The repository; else PRIME_RL_REPO or VERL_REPO, else GitHub's."
+)
+live_upstream = together(
+    click.option("--upstream-rev", metavar="REV", help="A branch, tag, sha or refs/pull/N/head."),
+    upstream_repo,
+    click.option("--upstream-path", metavar="DIR_OR_WHEEL", help="A working tree as it is, or a wheel."),
+)
+recording = click.option("--recording", metavar="FILE", help="Upstream's answers, as saved by `parity record`.")
+target = click.option("--target", metavar="NAME", help="What to compare (default prime-rl:default). See `targets`.")
+adapter = together(
+    click.option("--adapter", metavar="SPEC", help="package.module:function or path/to/file.py:function."),
+    click.option("--adapter-root", metavar="DIR", help="Where to look for the adapter first."),
+)
+set_option = click.option("--set", multiple=True, metavar="OPTION=VALUE", help="Fix an option for both sides.")
+sweep = together(
+    click.option("--contract", metavar="NAME_OR_FILE", help="default, exact, rl-kernel, or a file that extends one."),
+    click.option("--dtype", multiple=True, metavar="DTYPE", help="Also sweep this optional dtype: float16."),
+    click.option("--seeds", type=int, metavar="N", help="Seeds for each regime (default 12)."),
+)
+worker = together(
+    click.option("--device", metavar="DEVICE", help="Where both sides run: cpu (the default) or cuda."),
+    click.option("--python", metavar="EXE", help="Run the worker in this interpreter's environment."),
+    click.option("--timeout", type=float, metavar="SECONDS", help="The worker's time limit."),
+    click.option("--memory-limit", type=float, metavar="GIB", help="What the adapter may allocate (default 8)."),
+    click.option("--log", metavar="FILE", help="Keep the end of what the adapter and upstream print."),
+)
+
+
+def pairs(values: Sequence[str], flag: str) -> dict[str, str]:
+    """Parse a repeated `NAME=VALUE` flag. Of two values for one name, the last wins."""
+    parts = [value.partition("=") for value in values]
+    for name, sign, rest in parts:
+        if not sign or not name.strip():
+            raise ParityError(f"{flag} takes NAME=VALUE, not {name + sign + rest!r}.")
+    return {name.strip(): rest.strip() for name, _, rest in parts}
+
+
+def option_value(text: str) -> Any:
+    """Read a value as a number, as TOML would, or else as the string that was typed."""
+    for parse in (int, float, lambda text: tomllib.loads(f"value = {text}")["value"]):
+        try:
+            return parse(text)
+        except (ValueError, RecursionError):
+            continue
+    return {"true": True, "false": False, "none": None}.get(text.lower(), text)

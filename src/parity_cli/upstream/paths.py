@@ -1,0 +1,39 @@
+"""Upstream's files in a folder or in a wheel."""
+
+import zipfile
+import zlib
+from pathlib import Path
+
+from parity_stubs.errors import ParityError
+from parity_stubs.tree import MAX_FILE_BYTES, MAX_SNAPSHOT_BYTES, SOURCE_SUFFIXES, Files, Folder, Snapshot
+
+
+def open_path(path: Path) -> Files:
+    if path.is_dir():
+        return Folder(path)
+    if not path.exists():
+        raise ParityError(f"{path} does not exist. --upstream-path takes a folder or a wheel.")
+    try:
+        with zipfile.ZipFile(path) as wheel:
+            return _unpack(wheel, path)
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+        raise ParityError(f"{path} is neither a folder nor a readable wheel: {error}.") from None
+
+
+def _unpack(wheel: zipfile.ZipFile, path: Path) -> Snapshot:
+    """Read the sources into memory. zipfile yields no more than a member's stated size, so that can be trusted."""
+    for name in wheel.namelist():
+        if name.startswith("/") or "\\" in name or ".." in name.split("/"):
+            raise ParityError(f"{path} holds the path {name!r}, which leaves its folder. It is not a valid wheel.")
+    members = [member for member in wheel.infolist() if member.filename.endswith(SOURCE_SUFFIXES)]
+    sizes = [member.file_size for member in members]
+    if max(sizes, default=0) > MAX_FILE_BYTES or sum(sizes) > MAX_SNAPSHOT_BYTES:
+        raise ParityError(
+            f"{path} unpacks to more than the limit: {MAX_FILE_BYTES >> 20} MiB for a source file, "
+            f"and {MAX_SNAPSHOT_BYTES >> 20} MiB for all."
+        )
+    contents = {}
+    for member in members:
+        with wheel.open(member) as file:
+            contents[member.filename] = file.read(MAX_FILE_BYTES + 1)
+    return Snapshot(contents)

@@ -1,0 +1,60 @@
+"""Opens the upstream that the settings name."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from parity_cli.reports.safe_text import redact
+from parity_cli.upstream.paths import open_path
+from parity_harness.origin import Origin, Project
+from parity_stubs.errors import ParityError
+from parity_stubs.tree import Tree
+
+if TYPE_CHECKING:
+    from parity_cli.upstream.repository import Repository
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """One revision's source, in memory."""
+
+    origin: Origin
+    tree: Tree
+
+
+def open_upstream(
+    project: Project,
+    *,
+    rev: str | None = None,
+    path: str | None = None,
+    repo: str | None = None,
+    configured_repo: str | None = None,
+) -> Upstream:
+    """Read `path` as it is, or else the commit `rev` (by default HEAD). See `open_repository` for which repository."""
+    if path is not None:
+        if rev is not None or repo is not None:
+            raise ParityError("--upstream-path is a source of its own. Drop --upstream-rev and --upstream-repo.")
+        location = Path(path).expanduser().resolve()
+        tree = Tree(open_path(location), project.package).snapshot()
+        return Upstream(Origin(project.name, "path", str(location)), tree)
+    rev = "HEAD" if rev is None else rev
+    with open_repository(project, repo, configured_repo) as repository:
+        commit, tree = repository.read(rev, project.package)
+        return Upstream(Origin(project.name, "git", redact(repository.location), rev, commit), tree)
+
+
+@contextmanager
+def open_repository(project: Project, repo: str | None, configured: str | None = None) -> Iterator[Repository]:
+    """Open `repo` (a flag), else the one in the environment, else `configured` (a setting), else the project's own."""
+    try:
+        from parity_cli.upstream import repository
+    except ImportError:  # GitPython looks for git as it is imported
+        raise ParityError("git was not found. Install git, or use --upstream-path or --recording.") from None
+    location = repo or os.environ.get(project.variable) or configured or project.url
+    with repository.outside_any_hook(), closing(repository.open_location(location)) as opened:
+        yield opened

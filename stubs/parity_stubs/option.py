@@ -1,0 +1,49 @@
+"""One option of an upstream function, as its own source declares it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Kind = Literal["float", "int", "bool", "choice", "other"]
+
+
+@dataclass(frozen=True)
+class Option:
+    """`required` means that the source gives no usable default; `unread` holds one that is not a constant."""
+
+    name: str
+    kind: Kind
+    default: Any = None
+    required: bool = False
+    unread: str | None = None
+    nullable: bool = False
+    choices: tuple[Any, ...] = ()
+    ge: float | None = None
+    gt: float | None = None
+    le: float | None = None
+    lt: float | None = None
+
+    @property
+    def bounds(self) -> str:
+        limits = ((">=", self.ge), (">", self.gt), ("<=", self.le), ("<", self.lt))
+        return " and ".join(f"{sign} {limit:g}" for sign, limit in limits if limit is not None)
+
+    def problem(self, value: Any) -> str | None:
+        """Return why upstream would refuse `value`, as in "must be >= 0", or None."""
+        if self.kind == "other" or (value is None and self.nullable):
+            return None
+        if self.kind == "choice":
+            return None if value in self.choices else f"must be one of {', '.join(map(repr, self.choices))}"
+        if self.kind == "bool":
+            return None if isinstance(value, bool) else "must be true or false"
+        if type(value) not in ((int,) if self.kind == "int" else (int, float)):
+            return "must be a whole number" if self.kind == "int" else "must be a number"
+        if isinstance(value, float) and math.isnan(value):
+            return "must be a number"
+        inside = (
+            (self.ge is None or value >= self.ge)
+            and (self.gt is None or value > self.gt)
+            and (self.le is None or value <= self.le)
+            and (self.lt is None or value < self.lt)
+        )
+        return None if inside else f"must be {self.bounds}"

@@ -1,0 +1,133 @@
+"""An upstream's source files, wherever they are kept, and its modules among them."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from parity_stubs.errors import ParityError
+from parity_stubs.text import read_bytes
+
+MAX_FILE_BYTES = 4 << 20
+MAX_SNAPSHOT_BYTES = 128 << 20
+MAX_PACKAGE_DEPTH = 32
+SOURCE_SUFFIXES = (".py", ".yaml")  # older verl keeps its defaults in YAML alone
+
+
+class Files(Protocol):
+    """Read-only files under slash-separated paths."""
+
+    def read(self, path: str) -> bytes | None:
+        """Return a file's content, or None if there is no such file."""
+
+    def entries(self, folder: str) -> Mapping[str, bool]:
+        """Return each name in a folder ("" is the top), and whether it is a folder itself."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Files on disk, as they are."""
+
+    root: Path
+
+    def read(self, path: str) -> bytes | None:
+        return read_bytes(self.root / path, MAX_FILE_BYTES) if (self.root / path).is_file() else None
+
+    def entries(self, folder: str) -> Mapping[str, bool]:
+        try:
+            return {entry.name: entry.is_dir() for entry in os.scandir(self.root / folder)}
+        except OSError:
+            return {}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Files held in memory, which is how they reach the worker."""
+
+    contents: Mapping[str, bytes]
+
+    def read(self, path: str) -> bytes | None:
+        return self.contents.get(path)
+
+    def entries(self, folder: str) -> Mapping[str, bool]:
+        return self._folders.get(folder, {})
+
+    @cached_property
+    def _folders(self) -> dict[str, dict[str, bool]]:
+        folders: dict[str, dict[str, bool]] = {}
+        for path in self.contents:
+            parts = path.split("/")
+            for depth, name in enumerate(parts):
+                folders.setdefault("/".join(parts[:depth]), {})[name] = depth + 1 < len(parts)
+        return folders
+
+
+@dataclass(frozen=True)
+class Source:
+    """One module's file. A namespace package has an empty one."""
+
+    module: str
+    path: str
+    text: bytes
+    is_package: bool
+
+
+class Tree:
+    """The modules of one package and of its siblings (`prime_rl`, `prime_rl_configs`), in any source root."""
+
+    def __init__(self, files: Files, package: str) -> None:
+        self.files = files
+        self.package = package
+        self.parsed: dict[str, Any] = {}
+        self._found: dict[str, Source | None] = {}
+
+    def owns(self, module: str) -> bool:
+        top = module.partition(".")[0]
+        return top == self.package or (top.startswith(self.package + "_") and self.find(top) is not None)
+
+    def find(self, module: str) -> Source | None:
+        if module not in self._found:
+            self._found[module] = self._search(module)
+        return self._found[module]
+
+    def snapshot(self) -> "Tree":
+        """Return the same modules, read into memory."""
+        contents, size = {}, 0
+        for root in self._roots():
+            for name, is_folder in self.files.entries(root.rstrip("/")).items():
+                if is_folder and (name == self.package or name.startswith(self.package + "_")):
+                    for path in self._source_files(root + name):
+                        contents[path] = self.files.read(path) or b""
+                        size += len(contents[path])
+                        if size > MAX_SNAPSHOT_BYTES:
+                            raise ParityError(f"Upstream has over {MAX_SNAPSHOT_BYTES >> 20} MiB of Python source.")
+        return Tree(Snapshot(contents), self.package)
+
+    def _search(self, module: str) -> Source | None:
+        namespace = None
+        for root in self._roots():
+            stem = root + module.replace(".", "/")
+            for path, is_package in ((f"{stem}/__init__.py", True), (f"{stem}.py", False)):
+                if (text := self.files.read(path)) is not None:
+                    return Source(module, path, text, is_package)
+            if namespace is None and self.files.entries(stem):
+                namespace = Source(module, stem, b"", True)
+        return namespace
+
+    def _roots(self) -> Iterator[str]:
+        yield from ("src/", "")
+        for parent in ("packages/", ""):
+            for name, is_folder in sorted(self.files.entries(parent.rstrip("/")).items()):
+                if is_folder and self.files.entries(parent + name).get("src"):
+                    yield f"{parent}{name}/src/"
+
+    def _source_files(self, folder: str) -> Iterator[str]:
+        if folder.count("/") > MAX_PACKAGE_DEPTH:
+            raise ParityError(f"Upstream nests folders more than {MAX_PACKAGE_DEPTH} deep, at {folder}.")
+        for name, is_folder in self.files.entries(folder).items():
+            if is_folder and name.isidentifier():
+                yield from self._source_files(f"{folder}/{name}")
+            elif not is_folder and name.endswith(SOURCE_SUFFIXES):
+                yield f"{folder}/{name}"
