@@ -57,4 +57,5 @@ def round_to(values: Float[np.ndarray, "*shape"], dtype: str) -> Float[np.ndarra
     if dtype != "bfloat16":
         return single
     bits = single.view(np.uint32)
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000).view(np.float32)
+    rounded = ((bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) & np.uint32(0xFFFF0000)).astype(np.uint32)
+    return np.where(np.isnan(single), single, rounded.view(np.float32))  # a NaN's payload may carry into its sign

@@ -15,7 +15,7 @@ _SELECTORS = ("judgment", "op_class", "dtype", "architecture")
 _NEEDS = {"bitwise": (), "tolerance": ("atol", "rtol"), "conditioned": ("factor",)}
 _NUMBERS = ("atol", "rtol", "factor")
 _MANDATORY_DTYPES = ("float32", "bfloat16")
-_ARCHITECTURE = re.compile(r"sm\d+|gfx\w+")
+_ARCHITECTURE = re.compile(r"sm\d+|gfx[0-9a-f]+")
 
 Cells = dict[tuple[str, str, str], Cell]
 Overrides = dict[tuple[str, str, str, str], dict[str, Any]]
@@ -26,7 +26,8 @@ def build_cells(entries: Sequence[Any], op_classes: Sequence[str]) -> tuple[Cell
     overrides: Overrides = {}
     for raw in entries:
         entry = values.table(raw, (*_SELECTORS, "status", "mode", "reason", *_NUMBERS), "a cell")
-        changes = _changes(entry)
+        if not (changes := _changes(entry)):
+            raise ParityError("a cell sets nothing. Give it a status, a mode or a tolerance.")
         for key in _selected(entry, op_classes):
             if "architecture" in entry:
                 merged = overrides.setdefault((*key, _architecture(entry["architecture"])), {})
@@ -39,7 +40,8 @@ def build_cells(entries: Sequence[Any], op_classes: Sequence[str]) -> tuple[Cell
     for key, cell in cells.items():
         _validate(key, cell)
     for (judgment, op_class, dtype, architecture), changes in overrides.items():
-        base = cells.get((judgment, op_class, dtype), Cell())
+        if (base := cells.get((judgment, op_class, dtype))) is None:
+            raise ParityError(f"the {architecture} override of {judgment} / {op_class} / {dtype} has no base cell.")
         _validate((judgment, op_class, dtype, architecture), replace(base, **changes))
     return cells, overrides
 
@@ -47,10 +49,14 @@ def build_cells(entries: Sequence[Any], op_classes: Sequence[str]) -> tuple[Cell
 def _selected(entry: Mapping[str, Any], op_classes: Sequence[str]) -> list[tuple[str, str, str]]:
     if "judgment" not in entry:
         raise ParityError("a cell must name its judgment: gradient cells never inherit from forward cells.")
-    judgments = [values.choice(name, JUDGMENTS, "judgment") for name in values.names(entry["judgment"], "judgment")]
-    ops = values.names(entry.get("op_class", list(op_classes)), "op_class")
-    dtypes = [dtype_name(name) for name in values.names(entry.get("dtype", list(FORMATS)), "dtype")]
-    return list(itertools.product(judgments, [values.choice(op, op_classes, "op_class") for op in ops], dtypes))
+    axes = []
+    for axis, known in (("judgment", JUDGMENTS), ("op_class", op_classes), ("dtype", FORMATS)):
+        names = values.names(entry.get(axis, list(known)), axis)
+        if not names:
+            raise ParityError(f"a cell whose {axis} is an empty list selects nothing.")
+        spelled = map(dtype_name, names) if axis == "dtype" else names
+        axes.append(dict.fromkeys(values.choice(name, known, axis) for name in spelled))
+    return list(itertools.product(axes[0], axes[1], axes[2]))
 
 
 def _changes(entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,7 +65,9 @@ def _changes(entry: Mapping[str, Any]) -> dict[str, Any]:
         if name in entry:
             changes[name] = values.choice(entry[name], get_args(known), name)
     if "reason" in entry or changes.get("status") == "not_applicable":
-        changes["reason"] = str(entry.get("reason", "")).strip()
+        if not isinstance(reason := entry.get("reason", ""), str):
+            raise ParityError(f"reason must be text, not {reason!r}.")
+        changes["reason"] = reason.strip()
     return changes
 
 

@@ -24,7 +24,7 @@ def load_contract(name_or_file: str | os.PathLike[str] = "default") -> Contract:
     shipped = read_toml(_SHIPPED)["contracts"]
     if name in shipped:
         own = shipped[name]
-    elif Path(name).exists():
+    elif os.path.exists(name):
         own = {"extends": "default", **read_toml(Path(name))}
         version = own.pop("version", None)
         if type(version) is not int or version != VERSION:
@@ -49,6 +49,7 @@ def _flatten(own: Mapping[str, Any], shipped: Mapping[str, Any]) -> Mapping[str,
         raise ParityError(f"op_classes may add at most {MAX_OP_CLASSES} names.")
     # A new op class gets only the cells that its own file gives it.
     inherited = [{"op_class": base["op_classes"], **cell} for cell in base["cells"]]
+    added = [name for name in dict.fromkeys(added) if name not in base["op_classes"]]
     rest = {key: value for key, value in own.items() if key != "extends"}
     return {**_merge(base, rest), "cells": inherited + cells, "op_classes": base["op_classes"] + added}
 
@@ -65,8 +66,7 @@ def _build(name: str, raw: Mapping[str, Any], default: Mapping[str, Any]) -> Con
         if roles != default["roles"][comparison]:
             raise ParityError(f"roles.{comparison} must be {default['roles'][comparison]}, in that order.")
     bitwise = values.names(raw["always_bitwise"], "always_bitwise")
-    metrics = values.table(raw["metrics"], ("atol", "rtol"), "metrics")
-    atol, rtol = (values.number(metrics[key], f"metrics.{key}") for key in ("atol", "rtol"))
+    metrics = values.numbers(raw["metrics"], ("atol", "rtol"), "metrics")
     cells, overrides = build_cells(raw["cells"], raw["op_classes"])
     return Contract(
         name=name,
@@ -76,6 +76,7 @@ def _build(name: str, raw: Mapping[str, Any], default: Mapping[str, Any]) -> Con
         roles={comparison: (first, second) for comparison, (first, second) in raw["roles"].items()},
         always_bitwise=frozenset(values.choice(item, INVARIANCES, "always_bitwise") for item in bitwise),
         edge_eps=values.number(raw["edge_eps"], "edge_eps"),
-        metrics=Cell("applicable", "tolerance", atol, rtol),
+        metrics=Cell("applicable", "tolerance", metrics["atol"], metrics["rtol"]),
         logprobs=read_logprob_limits(raw["logprobs"]),
+        whitening=values.numbers(raw["whitening"], default["whitening"], "whitening"),
     )

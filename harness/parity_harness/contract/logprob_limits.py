@@ -1,10 +1,10 @@
 """Reads a contract's `[logprobs]` table."""
 
-from collections.abc import Collection
+from dataclasses import fields
 from typing import Any
 
 from parity_harness.contract import values
-from parity_harness.contract.model import LogprobLimits
+from parity_harness.contract.model import CauseLimits, LogprobLimits
 from parity_harness.dtypes import dtype_name
 from parity_stubs.errors import ParityError
 
@@ -23,7 +23,7 @@ _TRAINING = ("approx_kl0", "multiplicative_error")
 
 
 def read_logprob_limits(raw: Any) -> LogprobLimits:
-    table = values.table(raw, (*_COMPUTED, "clip_low", "clip_high", "strict", "training"), "logprobs")
+    table = values.table(raw, (*_COMPUTED, "clip_low", "clip_high", "strict", "training", "causes"), "logprobs")
     for key, computed in _COMPUTED.items():
         if table[key] != computed:
             raise ParityError(f"logprobs.{key} must be {computed!r}, which is what parity computes.")
@@ -34,12 +34,12 @@ def read_logprob_limits(raw: Any) -> LogprobLimits:
         raise ParityError("logprobs.strict must be a table of dtypes.")
     strict: dict[str, dict[str, float]] = {}
     for dtype, limits in table["strict"].items():
-        strict.setdefault(dtype_name(dtype), {}).update(_limits(limits, _STRICT, f"logprobs.strict.{dtype}"))
+        strict.setdefault(dtype_name(dtype), {}).update(values.numbers(limits, _STRICT, f"logprobs.strict.{dtype}"))
     for dtype, limits in strict.items():
         if len(limits) < len(_STRICT):
             raise ParityError(f"logprobs.strict.{dtype} needs all of {', '.join(_STRICT)}.")
-    return LogprobLimits(low, high, strict, _limits(table["training"], _TRAINING, "logprobs.training"))
-
-
-def _limits(raw: Any, known: Collection[str], where: str) -> dict[str, float]:
-    return {name: values.number(limit, f"{where}.{name}") for name, limit in values.table(raw, known, where).items()}
+    training = values.numbers(table["training"], _TRAINING, "logprobs.training")
+    if training["multiplicative_error"] < 1:
+        raise ParityError("logprobs.training.multiplicative_error must be at least 1, its value when the sides agree.")
+    causes = values.numbers(table["causes"], [field.name for field in fields(CauseLimits)], "logprobs.causes")
+    return LogprobLimits(low, high, strict, training, CauseLimits(**causes))

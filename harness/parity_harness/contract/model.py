@@ -34,6 +34,16 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class CauseLimits:
+    """How sure, and how large, a structured fault in logprobs must be before it is named."""
+
+    significance: float
+    shift_gap: float
+    lost_mass: float
+    temperature_gap: float
+
+
+@dataclass(frozen=True)
 class LogprobLimits:
     """Limits on trainer-against-sampler aggregates, by profile; `strict` is by dtype as well."""
 
@@ -41,6 +51,16 @@ class LogprobLimits:
     clip_high: float
     strict: Mapping[str, Mapping[str, float]]
     training: Mapping[str, float]
+    causes: CauseLimits
+
+    def strict_for(self, dtype: str) -> Mapping[str, float]:
+        """Return the strict profile's three limits. A dtype without any is an error, never a default."""
+        name = dtype_name(dtype)
+        if name not in self.strict:
+            raise ParityError(
+                f"The contract has no strict logprob limits for {name}, only for {', '.join(self.strict)}."
+            )
+        return self.strict[name]
 
 
 @dataclass(frozen=True)
@@ -56,6 +76,7 @@ class Contract:
     edge_eps: float
     metrics: Cell
     logprobs: LogprobLimits
+    whitening: Mapping[str, float]
 
     def cell(self, judgment: str, op_class: str, dtype: str, architecture: str | None = None) -> Cell:
         """Return a cell whatever its status, with any override for `architecture` merged over it."""

@@ -1,6 +1,6 @@
 """Checks on the single values of a contract file. `where` names the value in the message."""
 
-import math
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -17,9 +17,13 @@ def table(value: Any, known: Collection[str], where: str) -> Mapping[str, Any]:
 
 
 def number(value: Any, where: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf or value > 1e300:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= sys.float_info.max:
         raise ParityError(f"{where} must be a finite number that is not negative, not {value!r}.")
     return float(value)
+
+
+def numbers(value: Any, known: Collection[str], where: str) -> dict[str, float]:
+    return {name: number(item, f"{where}.{name}") for name, item in table(value, known, where).items()}
 
 
 def choice(value: Any, known: Collection[str], where: str) -> str:

@@ -1,0 +1,68 @@
+"""`parity logprobs`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+
+from parity_cli.flags import pairs
+from parity_cli.logprobs.report import ERROR_DATA, report
+from parity_cli.logprobs.survey import survey
+from parity_cli.logprobs.tokens import roles
+from parity_cli.progress import progress
+from parity_cli.readers import Chunk, find_files, read_chunks
+from parity_cli.reports.model import Report
+from parity_cli.verdict import VerdictCommand
+from parity_harness.contract import load_contract
+from parity_harness.dtypes import dtype_name
+
+
+@click.command("logprobs", cls=VerdictCommand, error_data=ERROR_DATA)
+@click.argument("paths", nargs=-1, required=True, type=Path, metavar="FILE_OR_DIR...")
+@click.option(
+    "--profile",
+    type=click.Choice(["training", "strict"], case_sensitive=False),
+    default="training",
+    help="training (the default) passes a healthy bfloat16 run; strict is for aligned kernels.",
+)
+@click.option("--dtype", metavar="DTYPE", help="What the model ran in, for --profile strict (default float32).")
+@click.option(
+    "--field", multiple=True, metavar="ROLE=NAME", help="Name the trainer, sampler, mask, step or environment."
+)
+@click.option("--no-mask", is_flag=True, help="The rows hold only sampled tokens, with no prompt or padding.")
+@click.option("--skip-missing", is_flag=True, help="Leave out tokens with no sampler logprob, as TRL does.")
+@click.option("--contract", default="default", metavar="NAME_OR_FILE", help="Where the limits come from.")
+def command(
+    paths: Sequence[Path],
+    profile: str,
+    dtype: str | None,
+    field: Sequence[str],
+    no_mask: bool,
+    skip_missing: bool,
+    contract: str,
+) -> Report:
+    """Check the trainer's logprobs against the sampler's, and name the cause of a gap.
+
+    Reads prime-rl's token export, NeMo-RL's JSONL, and .npz, .safetensors, .parquet, .pt and .json files.
+    """
+    terms = load_contract(contract)
+    precision = dtype_name(dtype or "float32")
+    limits = terms.logprobs.strict_for(precision) if profile == "strict" else terms.logprobs.training
+    wanted = roles(pairs(field, "--field"), masked=not no_mask)
+    found = find_files(paths)
+
+    def chunks() -> Iterator[Chunk]:
+        with progress() as update:
+            for done, file in enumerate(found.files):
+                for chunk in read_chunks(file, wanted):
+                    update(f"Reading row {chunk.numbers[0]:,} of {file}", done + 1, len(found.files))
+                    yield chunk
+
+    return report(
+        survey(found.files, chunks(), terms.logprobs, skip_missing=skip_missing),
+        terms,
+        f"strict {precision}" if profile == "strict" else profile,
+        limits,
+        [found.notice] if found.notice else [],
+        plots=bool(click.get_current_context().params["html"]),
+    )
