@@ -27,12 +27,13 @@ def chain(first, step, length=30):
         ("run.yaml", "a: &a [*a]", "contains itself"),
         ("run.yaml", "a: " + "[" * 100_000, "32 levels"),
         ("run.yaml", "#" * (2 << 20), "1 MiB"),
+        ("run.yaml", "a: " + "1:" * 30_000 + "1", "20,000 values"),
         ("run.json", '{"a":' * 40 + "1" + "}" * 40, "32 levels"),
         ("run.json", "[" * 100_000, "32 levels"),
         ("run.toml", "a" + ".a" * 40 + " = 1", "32 levels"),
         ("run.toml", "a = " + "[" * 100_000, "too deeply"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_config_past_a_limit(name, text, message):
     assert message in hold(text, rule("has(a)"), name=name).json["error"]
@@ -61,6 +62,11 @@ def test_an_interpolation_that_explodes(config):
     finding = only_finding(hold(config, rule("a30 != null")))
     assert finding["key"].startswith("a30")
     assert "limit" in finding["found"] or "Recursive" in finding["found"] or "parent" in finding["found"]
+
+
+def test_an_interpolation_that_explodes_while_files_are_merged():
+    Path("base.yaml").write_text(chain("x" * 500_000, lambda n: f"${{a{n}}}${{a{n}}}"))
+    assert "limit of 1 MiB" in hold("defaults: [base, _self_]\na30: {n: 1}", rule("a30.n == 1")).json["error"]
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,14 @@ def test_a_mistyped_override_is_a_warning(name):
     assert [warning["key"] for warning in run.json["warnings"]] == ["optim.rl"]
 
 
+def test_a_table_named_defaults_is_an_ordinary_key():
+    assert hold("defaults: &d {n: 1}\nrun: *d", rule("run.n == defaults.n")).code == 0
+
+
+def test_a_key_still_to_be_filled_is_neither_present_nor_absent():
+    assert [hold("a: ???", rule(check)).code for check in ("has(a)", "not has(a)")] == [1, 1]
+
+
 def test_toml_has_no_interpolation():
     assert hold("a = '${b'\nday = 2024-01-01", rule("a == '${b'", "has(day)"), name="run.toml").code == 0
 
@@ -176,7 +184,7 @@ def test_a_group_that_the_launcher_must_choose():
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("run.yaml", "a: 1\na: 2", "line 2: found duplicate key a"),
+        ("run.yaml", "a: 1\na: 2", "found duplicate key a"),
         ("run.yaml", "a:\n\tb: 1", "not valid YAML at line 2"),
         ("run.yaml", "- 1", "a table of keys"),
         ("run.yaml", "a: !!python/name:os.getcwd", "not valid YAML"),

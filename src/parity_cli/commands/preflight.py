@@ -19,10 +19,31 @@ from parity_cli.verdict import VerdictCommand
 @click.option("--mode", metavar="NAME", help="Also apply the rules of this mode.")
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="A launcher's override, as in Hydra.")
 @click.option("--var", "variables", multiple=True, metavar="NAME=VALUE", help="Set a variable of the rules.")
+@flags.live_upstream
 def command(
-    config_file: Path, rules_file: Path, mode: str | None, overrides: tuple[str, ...], variables: tuple[str, ...]
+    config_file: Path,
+    rules_file: Path,
+    mode: str | None,
+    overrides: tuple[str, ...],
+    variables: tuple[str, ...],
+    upstream_rev: str | None,
+    upstream_repo: str | None,
+    upstream_path: str | None,
 ) -> Report:
-    """Hold a run's CONFIG (YAML, TOML or JSON), and the files that it names, against a rules file."""
+    """Hold a run's CONFIG (YAML, TOML or JSON), and the files that it names, against a rules file.
+
+    Given an upstream, also hold a prime-rl config's loss table against that revision's options and bounds.
+    """
     rules = load_rules(rules_file, flags.pairs(variables, "--var"))
     config = load_config(config_file, overrides, rules.defaults)
-    return draw(config, rules, mode, apply_rules(rules, config, mode), [])
+    outcome = apply_rules(rules, config, mode)
+    if (upstream_rev, upstream_repo, upstream_path) == (None, None, None):
+        return draw(config, rules, mode, outcome)
+
+    from parity_cli.preflight.loss_table import check_loss_table
+    from parity_cli.upstream import open_upstream
+    from parity_harness.targets.prime_rl_source import PRIME_RL, loss_tables
+
+    upstream = open_upstream(PRIME_RL, rev=upstream_rev, path=upstream_path, repo=upstream_repo)
+    check_loss_table(config.effective, loss_tables(upstream.tree), upstream.origin.revision, outcome)
+    return draw(config, rules, mode, outcome, upstream.origin)

@@ -117,6 +117,12 @@ class _Repository(ConfigRepository):
         self.loaded[config_path] = result, size
         return result
 
+    def _extract_defaults_list(self, config_path: str, cfg: Any) -> ListConfig:
+        """A table named `defaults` is an ordinary key, in a config that is meant for OmegaConf alone."""
+        if config_path == self._primary.name and isinstance(cfg, DictConfig) and OmegaConf.is_dict(cfg.get("defaults")):
+            return OmegaConf.create([])
+        return super()._extract_defaults_list(config_path, cfg)
+
     def _extend_search_path(self) -> str | None:
         """Add the entries up to the first that cannot be resolved, and return why that one cannot."""
         key = ("hydra", "searchpath")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from parity_cli.preflight.document import MAX_DEPTH, Document, Key
+from parity_cli.preflight.document import MAX_DEPTH, MAX_VALUES, Document, Key
 from parity_stubs.errors import ParityError
 from parity_stubs.text import MAX_TEXT_BYTES, read_text, read_toml
 
@@ -62,12 +62,23 @@ def read_json(path: Path, limit: int) -> Any:
 
 def _load_yaml(path: Path, overrides: Sequence[str], defaults: Mapping[str, Any] | None) -> Config:
     from hydra.core.utils import setup_globals
+    from omegaconf.errors import OmegaConfBaseException
 
+    from parity_cli.preflight.yaml_files import bounded_interpolation
+
+    setup_globals()  # Hydra's resolvers, such as ${now:...}
+    try:
+        with bounded_interpolation(MAX_VALUES):  # merging resolves what it merges into
+            return _compose(path, overrides, defaults)
+    except OmegaConfBaseException as error:
+        raise ParityError(f"Hydra cannot compose {path}: {error}.") from None
+
+
+def _compose(path: Path, overrides: Sequence[str], defaults: Mapping[str, Any] | None) -> Config:
     from parity_cli.preflight.composition import Composer
     from parity_cli.preflight.overrides import parse_overrides
     from parity_cli.preflight.yaml_files import resolve
 
-    setup_globals()  # Hydra's resolvers, such as ${now:...}
     composer = Composer(path)
     if not overrides:
         configured = Document(composer.compose()[0], resolve, defaults)

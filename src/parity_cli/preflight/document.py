@@ -32,6 +32,10 @@ class Absent(Undecided):
     """There is no such key."""
 
 
+class Unfilled(Undecided):
+    """OmegaConf's `???`: the key is written, and has no value yet."""
+
+
 class Presence(Enum):
     """All that is known of a key whose value was left unresolved."""
 
@@ -60,6 +64,7 @@ class Document:
         self._child = child
         self._defaults = defaults or {}
         self._known: dict[Key, Any] = {(): _shallow(root)}
+        self._built: dict[Key, Any] = {}
 
     def get(self, key: Key) -> Any:
         """Return the scalar or the `Branch` at `key`, or else the default that the rules state for it."""
@@ -93,7 +98,9 @@ class Document:
             items = {name: build((*at, name)) for name in value.names}
             return list(items.values()) if value.is_list else items
 
-        return build(key)
+        if key not in self._built:
+            self._built[key] = build(key)
+        return self._built[key]
 
     def _get(self, key: Key, wanted: Key) -> Any:
         if key not in self._known:
@@ -101,7 +108,7 @@ class Document:
             try:
                 self._known[key] = _shallow(self._child(parent.node, name))
             except Undecided as problem:
-                raise Undecided(str(problem), key) from None
+                raise type(problem)(str(problem), key) from None
         return self._known[key]
 
     def _name_in_parent(self, key: Key, wanted: Key) -> tuple[Branch, str | int]:

@@ -9,9 +9,10 @@ from typing import Any
 
 from simpleeval import EvalWithCompoundTypes, InvalidExpression
 
-from parity_cli.preflight.document import Branch, Document, Key, Presence, Undecided, dotted, kind
+from parity_cli.preflight.document import Branch, Document, Key, Presence, Undecided, Unfilled, dotted, kind
 from parity_cli.preflight.expressions import LITERALS, Expression, Template, variable_of
 from parity_cli.preflight.operations import FUNCTIONS, OPERATORS, SHALLOW_FUNCTIONS, WrongType, boolean, need
+from parity_stubs.errors import ParityError
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Evaluation(EvalWithCompoundTypes):  # type: ignore[misc]
         """Return the keys of the items of the list that `expression` names."""
         place = self._run(expression)
         if not isinstance(place, _Place):
-            raise WrongType(f"{kind(place)} where the key of a list is needed")
+            raise ParityError(f"`each` takes the key of a list in the config, and got {expression.text!r}.")
         return [item.key for item in place]
 
     def fill(self, template: Template) -> Any:
@@ -108,15 +109,21 @@ class Evaluation(EvalWithCompoundTypes):  # type: ignore[misc]
         return not deciding
 
     def _eval_comprehension(self, node: ast.ListComp) -> Any:
-        try:
-            return super()._eval_comprehension(node)
-        except TypeError:
-            raise WrongType("a 'for' over something that is not a list") from None
+        """simpleeval would run over a string's letters, and take any value for a condition."""
+        (loop,) = node.generators
+        need(_shallow(self._eval(loop.iter)), kind([]))
+        strict = ast.comprehension(loop.target, loop.iter, [ast.BoolOp(ast.And(), loop.ifs)], is_async=0)
+        return super()._eval_comprehension(ast.ListComp(node.elt, [strict]))
 
     def _has(self, place: Any) -> bool:
         if not isinstance(place, _Place) or not place.key:
             raise WrongType("has() of something that is not a key")
-        present = self.scope.document.has(place.key)
+        if present := self.scope.document.has(place.key):
+            try:
+                self.scope.document.get(place.key)
+            except Undecided as problem:
+                if isinstance(problem, Unfilled):  # an interpolation is present whether or not it resolves here
+                    raise
         if place.key not in self._read:
             self.note(place, Presence.PRESENT if present else Presence.ABSENT)
         return present
@@ -147,9 +154,6 @@ class _Place:
         if not isinstance(value, Branch):
             raise Undecided(f"no such key (a default cannot stand for the items of {dotted(self.key)})", self.key)
         return (replace(self, key=(*self.key, index)) for index in value.names)
-
-    def __bool__(self) -> bool:
-        return boolean(self.read(whole=False))
 
 
 def _step(value: Any, name: Any) -> Any:

@@ -1,6 +1,7 @@
 """Draws the report of a preflight."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from parity_cli.preflight.configs import Config
@@ -10,24 +11,27 @@ from parity_cli.preflight.findings import Finding, without_echoes
 from parity_cli.preflight.rules import Rules
 from parity_cli.preflight.spelling import count, hidden, shown, spell
 from parity_cli.reports.model import Block, Facts, Message, Report, Table, Text
+from parity_harness.origin import Origin
 from parity_stubs.errors import ParityError
 
 NO_RESULT: dict[str, Any] = {"mode": None, "checks": {"applied": 0, "skipped": []}, "values": [], "files": []}
 MAX_FINDINGS_SHOWN = 1_000
 
 
-def draw(config: Config, rules: Rules, mode: str | None, outcome: Outcome, facts: Sequence[tuple[str, str]]) -> Report:
+def draw(config: Config, rules: Rules, mode: str | None, outcome: Outcome, upstream: Origin | None = None) -> Report:
     """Return the report. A run in which no rule applied has none."""
     findings = without_echoes(outcome.findings)
     if not outcome.applied and not findings:
         advice = f" Give --mode, one of: {', '.join(rules.modes)}." if mode is None and rules.modes else ""
+        advice += "".join(f" Skipped: {label}, since {why}." for label, why in list(outcome.skipped.items())[:3])
         raise ParityError(f"No rule of {rules.path} applied, so nothing was checked.{advice}")
     changed = [key for key in dict.fromkeys([*config.overridden, *outcome.keys]) if _is_overridden(config, key)]
     blocks: list[Block] = []
     if changed:
         rows = [(dotted(key), _state(config.configured, key), _state(config.effective, key)) for key in changed]
         blocks.append(Table(("overridden", "in the config", "as launched"), rows, labels=3))
-    facts = [*facts, *(("Not applied", f"{label}, since {why}") for label, why in outcome.skipped.items())]
+    facts = [("Upstream", f"{upstream.project} {upstream.revision}")] if upstream else []
+    facts += [("Not checked", f"{label}, since {why}") for label, why in outcome.skipped.items()]
     if facts:
         blocks.append(Facts(facts))
     if len(findings) > MAX_FINDINGS_SHOWN:
@@ -43,6 +47,7 @@ def draw(config: Config, rules: Rules, mode: str | None, outcome: Outcome, facts
             "mode": mode,
             "config": str(config.path),
             "rules": str(rules.path),
+            "upstream": asdict(upstream) if upstream else None,
             "variables": hidden("", {**rules.variables, "root": str(outcome.root)}),
             "checks": {
                 "applied": outcome.applied,

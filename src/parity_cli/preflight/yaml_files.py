@@ -11,7 +11,7 @@ import yaml  # type: ignore[import-untyped]
 from omegaconf import Container, DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from parity_cli.preflight.document import MAX_DEPTH, MAX_VALUES, Undecided
+from parity_cli.preflight.document import MAX_DEPTH, MAX_VALUES, Undecided, Unfilled
 from parity_stubs.errors import ParityError
 from parity_stubs.text import MAX_TEXT_BYTES
 
@@ -25,7 +25,8 @@ def parse_yaml(text: str, path: Path) -> tuple[DictConfig | ListConfig, int]:
         return OmegaConf.load(io.StringIO(text)), size
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ParityError(f"{path} is not valid YAML{line}: {error.problem}.") from None
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise ParityError(f"{path} is not valid YAML{line}: {cause}.") from None
     except ParityError:
         raise
     except Exception as error:  # PyYAML's constructors let KeyError, ValueError and others through
@@ -35,10 +36,10 @@ def parse_yaml(text: str, path: Path) -> tuple[DictConfig | ListConfig, int]:
 def resolve(node: Any, name: str | int) -> Any:
     """Return one item of an OmegaConf list or table, with its interpolation resolved."""
     try:
-        with _bounded_interpolation(), warnings.catch_warnings(action="ignore"):
+        with bounded_interpolation(MAX_INTERPOLATIONS), warnings.catch_warnings(action="ignore"):
             return node[name]
     except MissingMandatoryValue:
-        raise Undecided("'???', which the launcher must fill in (give it with --set)") from None
+        raise Unfilled("'???', which the launcher must fill in (give it with --set)") from None
     except (OmegaConfBaseException, RecursionError) as error:
         written = OmegaConf.to_container(node, resolve=False)[name] if OmegaConf.is_config(node) else None  # type: ignore[index]
         raise Undecided(f"{str(written)[:200]!r}, which cannot be resolved: {first_line(error)}") from None
@@ -71,7 +72,8 @@ def _expanded_size(text: str, path: Path) -> int:
                 raise ParityError(f"In {path}, the alias *{event.anchor} contains itself.")
             size, height = anchors.get(event.anchor, (1, 0))
         elif isinstance(event, yaml.ScalarEvent):
-            size = 1 + len(event.value) // 1000
+            # A long scalar counts for more, as do the slow parts of one: interpolations, and base-60 digits (1:2:3).
+            size = 1 + len(event.value) // 1000 + event.value.count("${") + event.value.count(":")
             anchors[event.anchor] = size, 0
         total += size
         heights[-1] = max(heights[-1], height)
@@ -83,19 +85,21 @@ def _expanded_size(text: str, path: Path) -> int:
 
 
 @contextmanager
-def _bounded_interpolation() -> Iterator[None]:
+def bounded_interpolation(limit: int) -> Iterator[None]:
     """OmegaConf caches nothing and has no limit, so thirty lines like `b: ${a}${a}` would never finish."""
     unbounded = Container.resolve_parse_tree
-    steps = 0
+    steps, excess = 0, None
 
     def bounded(*args: Any, **kwargs: Any) -> Any:
-        nonlocal steps
+        nonlocal steps, excess
         steps += 1
-        if steps > MAX_INTERPOLATIONS:
-            raise OmegaConfBaseException(f"it takes more than the limit of {MAX_INTERPOLATIONS} interpolations")
-        value = unbounded(*args, **kwargs)
+        if steps > limit:
+            excess = f"it takes more than the limit of {limit:,} interpolations"
+        value = None if excess else unbounded(*args, **kwargs)
         if isinstance(value, str) and len(value) > MAX_TEXT_BYTES:
-            raise OmegaConfBaseException(f"it expands to more than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+            excess = f"it expands to more than the limit of {MAX_TEXT_BYTES >> 20} MiB"
+        if excess:
+            raise OmegaConfBaseException(excess)
         return value
 
     Container.resolve_parse_tree = bounded  # type: ignore[method-assign]
@@ -103,3 +107,5 @@ def _bounded_interpolation() -> Iterator[None]:
         yield
     finally:
         Container.resolve_parse_tree = unbounded  # type: ignore[method-assign]
+    if excess:  # a merge, or oc.select, swallowed the error and went on with another value
+        raise OmegaConfBaseException(excess)
