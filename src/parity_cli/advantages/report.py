@@ -1,5 +1,6 @@
 """Draws the audit of stored batches as a report."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ def report(
         "advantages",
         title=f"{'MISMATCH' if findings else 'MATCH'}  advantages by task in {source}",
         findings=findings,
-        warnings=[Message(warning) for warning in (*notices, *warnings)],
+        warnings=[Message(warning) for warning in (*notices, *warnings, *_misspelt(tasks))],
         blocks=[
             Table(("task", "", "rows", "tokens", "mean", "deviation"), [*rows, ("(all)", "", *_cells(pool))], labels=2),
             Facts(facts),
@@ -60,6 +61,15 @@ def report(
             "pool": _figures(pool),
         },
     )
+
+
+def _misspelt(tasks: Sequence[Task]) -> Iterator[str]:
+    """Labels are compared exactly, as a trainer compares them."""
+    seen: dict[str, str] = {}
+    for task in tasks:
+        first = seen.setdefault(unicodedata.normalize("NFKC", task.name).casefold().rstrip("."), task.name)
+        if first != task.name:
+            yield f"{first!a} and {task.name!a} count as two tasks. If they are one, spell it one way."
 
 
 def _figures(moments: Moments) -> dict[str, float]:

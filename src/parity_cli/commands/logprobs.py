@@ -55,7 +55,7 @@ def command(
         with progress() as update:
             for done, file in enumerate(found.files):
                 for chunk in read_chunks(file, wanted):
-                    update(f"Reading row {chunk.numbers[0]:,} of {file}", done + 1, len(found.files))
+                    update(f"At row {chunk.numbers[0]:,} of {file}. Files read", done, len(found.files))
                     yield chunk
 
     return report(

@@ -28,6 +28,7 @@ _MAX_RISE = 0.1  # truncation raises no token, so mean(max(d, 0)) is noise alone
 MAX_FILLER = 0.005  # the share of `unsampled` tokens past which a q of 0 says nothing about truncation
 _RELATED = 0.7  # below this correlation, t and q are not views of the same tokens
 _NEARLY_CERTAIN = 5e-4  # a runner-up that survives a usual top-p or min-p is likelier than this
+_FAR = 0.25  # the abs(log) of a ratio of temperatures past which the second estimator is the better
 _HINT = 2.0  # standard errors that are enough to support a finding, or to doubt one
 
 
@@ -57,7 +58,8 @@ def diagnose(t: Logprobs, q: Logprobs, slots: Int[np.ndarray, " tokens"], limits
         return None
     if shift := _shift(t, q, slots, limits):
         return shift
-    if np.ptp(t) == 0 or np.ptp(q) == 0 or not np.corrcoef(t, q)[0, 1] >= _RELATED:
+    plausible = all(np.ptp(side) > 0 and side.mean() < 0 for side in (t, q))
+    if not (plausible and np.corrcoef(t, q)[0, 1] >= _RELATED):
         return None
     # Rollouts of one prompt repeat their first tokens, and a repeat is no new evidence.
     fresh = len(np.unique(t + math.pi * q)) / len(t)
@@ -93,21 +95,32 @@ def _shift(t: Logprobs, q: Logprobs, slots: Int[np.ndarray, " tokens"], limits: 
 
 
 def _trend(t: Logprobs, q: Logprobs, fresh: float) -> _Trend:
-    """Measure d at both ends, and the ratio of temperatures that would explain it.
-
-    If the trainer's logits are b times the sampler's, then at each position d = r * (m - mean m), where
-    m = (t + q) / 2 and r = 2 (b - 1) / (b + 1), with the mean taken halfway between the two distributions (weights
-    exp(d / 2)). So r = mean(d * d) / mean(d * m), and no position's entropy is needed.
-    """
     d, middle = t - q, (t + q) / 2
     moved = d != 0  # near certainty, both sides round to 0
     # Ranked by one side alone, the likeliest tokens could only fall, and noise would look like a trend.
     likely = d[moved & (middle >= np.quantile(middle[moved], 1 - _LIKELY))] if moved.any() else d
     unlikely = d[q <= np.quantile(q, max(_UNLIKELY, MIN_TOKENS / 2 / len(q)))]
+    return _Trend(*_signs(likely, fresh), float(unlikely.mean()), _z(unlikely, fresh), _temperature_ratio(t, q))
+
+
+def _temperature_ratio(t: Logprobs, q: Logprobs) -> float | None:
+    """Estimate b, supposing that the trainer's logits are b times the sampler's.
+
+    At each position d = r * (m - mean m), where m = (t + q) / 2 and r = 2 (b - 1) / (b + 1), with the mean taken
+    halfway between the two distributions (weights exp(d / 2)). So r = mean(d * d) / mean(d * m), with no need of the
+    entropies. Far from b = 1 that rests on tokens which are seldom drawn. There, use that t / q approaches b, from
+    the side of 1, on unlikely tokens.
+    """
+    d = t - q
     weights = np.exp(d / 2)
-    square, product = np.sum(weights * d * d), 2 * np.sum(weights * d * middle)
-    ratio = float((product + square) / (product - square)) if square < abs(product) else None
-    return _Trend(*_signs(likely, fresh), float(unlikely.mean()), _z(unlikely, fresh), ratio)
+    square, product = np.sum(weights * d * d), np.sum(weights * d * (t + q))
+    if not square < abs(product):
+        return None
+    ratio = float((product + square) / (product - square))
+    unlikely = (np.minimum(t, q) < -2) & (np.maximum(t, q) < 0)
+    if abs(math.log(ratio)) < _FAR or not unlikely.any():
+        return ratio
+    return float(np.quantile(t[unlikely] / q[unlikely], 0.01 if ratio < 1 else 0.99))
 
 
 def _temperature(trend: _Trend, limits: CauseLimits) -> Cause | None:

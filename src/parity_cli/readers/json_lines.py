@@ -45,6 +45,8 @@ def _parse_slowly(line: bytes, where: str) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise ParityError(f"{where} is not UTF-8 text. Save the file as UTF-8.") from None
     except ValueError as error:
+        if b"\r" in line.rstrip():
+            raise ParityError(f"{where} holds a lone CR. Save the file with LF or CRLF line ends.") from None
         if not line.endswith(b"\n"):
             raise ParityError(
                 f"{where} is the last line, and is truncated. Wait for its writer to finish, or delete that line."

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import io
+import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
@@ -51,8 +55,8 @@ def _chunks(path: Path, file: pq.ParquetFile, roles: Roles) -> Iterator[Chunk]:
 
 def _batch_sizes(path: Path, file: pq.ParquetFile, names: Sequence[str]) -> list[int]:
     """Return how many rows to take at a time from each row group, having held its stated sizes to the limits."""
-    prefixes = tuple(f"{name}." for name in names)
-    leaves = [leaf for leaf in range(len(file.schema)) if f"{file.schema.column(leaf).path}.".startswith(prefixes)]
+    leaves = [leaf for leaf, parts in enumerate(file.reader.column_paths) if parts[0] in names]
+    _try_metadata(path, file, names)
     sizes, unpacked = [], 0
     for group in map(file.metadata.row_group, range(file.num_row_groups)):
         columns = [group.column(leaf) for leaf in leaves]
@@ -63,6 +67,23 @@ def _batch_sizes(path: Path, file: pq.ParquetFile, names: Sequence[str]) -> list
         sizes.append(min(CHUNK_ROWS, max(1, CHUNK_TOKENS // width)))
     refuse_bomb(path, unpacked)
     return sizes
+
+
+class _NoData(io.FileIO):
+    def read(self, size: int | None = -1) -> NoReturn:
+        raise EOFError
+
+
+def _try_metadata(path: Path, file: pq.ParquetFile, names: Sequence[str]) -> None:
+    """Raise if the columns' metadata is damaged, on which `RowGroupMetaData.column` would abort the process.
+
+    A read does raise. It is stopped at its first byte of data, since the sizes are not yet known to be safe.
+    """
+    with _NoData(path) as stream:
+        probe = pq.ParquetFile(stream, metadata=file.metadata, buffer_size=1 << 10, pre_buffer=False)
+        for group, name in itertools.product(range(file.num_row_groups), names):
+            with suppress(EOFError):
+                next(probe.iter_batches(1, [group], [name], use_threads=False), None)
 
 
 def _is_list(kind: pa.DataType) -> bool:
