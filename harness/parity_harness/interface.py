@@ -107,7 +107,7 @@ class Interface:
             for field in self.present(case)
             if axis in field.axes
         }
-        sequence = np.repeat(np.arange(len(case.packed)), case.packed)[indices] if case.packed else []
+        sequence = np.repeat(np.arange(len(case.packed)), case.packed)[indices] if case.packed else np.empty(0)
         packed = tuple(np.unique(sequence, return_counts=True)[1].tolist())
         return replace(case, arrays=case.arrays | arrays, packed=packed)
 

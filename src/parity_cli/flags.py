@@ -34,11 +34,17 @@ adapter = together(
     click.option("--adapter", metavar="SPEC", help="package.module:function or path/to/file.py:function."),
     click.option("--adapter-root", metavar="DIR", help="Where to look for the adapter first."),
 )
+only = click.option("--only", metavar="NAME", help="Use one of the checks that [tool.parity] lists.")
+per_task = click.option("--per-task", is_flag=True, help="Run upstream on each task's rows alone.")
+trainer_config = click.option("--trainer-config", metavar="TOML", help="Take the adapter and kwargs from prime-rl's.")
 set_option = click.option("--set", multiple=True, metavar="OPTION=VALUE", help="Fix an option for both sides.")
-sweep = together(
-    click.option("--contract", metavar="NAME_OR_FILE", help="default, exact, rl-kernel, or a file that extends one."),
+sweep_size = together(
     click.option("--dtype", multiple=True, metavar="DTYPE", help="Also sweep this optional dtype: float16."),
     click.option("--seeds", type=int, metavar="N", help="Seeds for each regime (default 12)."),
+)
+sweep = together(
+    click.option("--contract", metavar="NAME_OR_FILE", help="default, exact, rl-kernel, or a file that extends one."),
+    sweep_size,
 )
 worker = together(
     click.option("--device", metavar="DEVICE", help="Where both sides run: cpu (the default) or cuda."),

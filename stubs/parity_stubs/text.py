@@ -1,5 +1,6 @@
 """Reads the small text files that users write by hand."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 from parity_stubs.errors import ParityError
 
 MAX_TEXT_BYTES = 1 << 20
+MAX_KEY_PARTS = 200
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{MAX_KEY_PARTS}}}", re.MULTILINE)
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -31,8 +35,11 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Return a TOML file's tables."""
+    text = read_text(path)
+    if _LONG_KEY.search(text):  # tomllib takes quadratic time over one
+        raise ParityError(f"{path} has a dotted key of more than {MAX_KEY_PARTS} parts, which is over the limit.")
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except ValueError as error:
         raise ParityError(f"{path} is not valid TOML: {error}.") from None
     except RecursionError:

@@ -109,4 +109,4 @@ def _other(rng: Rng, field: Field, rewards: Array) -> Array:
         return np.log(rng.uniform(0.01, 0.45, shape))
     if field.role == "weight":
         return rng.uniform(0.25, 1.0, shape)
-    return pick(rng, (0.0, 0.1, 1.0, 1.0)) * float(np.abs(rewards).max() or 1.0) * rng.standard_normal(shape)  # type: ignore[no-any-return]
+    return pick(rng, (0.0, 0.1, 1.0, 1.0)) * float(np.abs(rewards).max() or 1.0) * rng.standard_normal(shape)

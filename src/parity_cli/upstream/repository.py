@@ -39,6 +39,10 @@ class Repository(ABC):
     def visit(self, revs: list[str], read: Callable[[Objects, list[str]], T], *, history: bool = False) -> T:
         """Resolve `revs`, and call `read` with their shas. It is called again if objects had to be fetched anew."""
 
+    def holds(self, commit: str) -> bool:
+        """Tell whether a commit can be had with no network."""
+        return self.objects.git_dir.exists() and self.objects.commit(commit) is not None
+
     def _unknown(self, rev: str, hint: str) -> ParityError:
         return ParityError(f"{redact(self.location)} has no revision {rev!r}. {hint}")
 

@@ -1,0 +1,37 @@
+"""The device that both sides run on. A request that cannot be met is an error, never a quiet fall-back."""
+
+import torch
+
+from parity_stubs.errors import ParityError
+
+
+def open_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name.lower())
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise ParityError(f"--device takes cpu, cuda or cuda:N, not {name!r}.")
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise ParityError(
+                f"--device {name} was asked for, and torch {torch.__version__} sees {torch.cuda.device_count()} CUDA "
+                "devices. Use --device cpu, or --python with a CUDA build of torch on a machine with a GPU."
+            )
+        torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = False
+    return torch.empty(0, device=device).device
+
+
+def architecture(device: torch.device) -> str | None:
+    return "sm{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else None
+
+
+def uses_tf32(device: torch.device) -> bool:
+    """Tell whether a float32 matrix product may run at lower precision. The switches do nothing on a CPU."""
+    if device.type != "cuda":
+        return False
+    try:
+        return bool(torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32)
+    except RuntimeError:  # torch refuses to answer once its newer switches have been set too
+        return True

@@ -1,0 +1,134 @@
+"""Watches the torch operations that a side really runs, and can switch one of them off."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from parity_harness.case import Array
+from parity_harness.decision import Decision, Site, Trace
+
+_TESTS = {"gt", "ge", "lt", "le", "eq", "ne", "greater", "greater_equal", "less", "less_equal", "not_equal", "isclose"}
+_PAIRS = {"maximum", "minimum", "max", "min", "fmax", "fmin"}
+_BOUNDS = {
+    "clamp": ("min", "max"),
+    "clip": ("min", "max"),
+    "clamp_min": ("min",),
+    "clamp_max": ("max",),
+    "hardtanh": ("min_val", "max_val"),
+    "threshold": ("threshold",),
+}
+_AT_ZERO = {"abs", "absolute", "relu", "sign", "sgn", "heaviside"}
+_SHRINKS = {"hardshrink", "softshrink"}
+_SELECTIONS = {"where", "masked_fill"}
+_RANKINGS = {"topk", "argmax", "argmin", "argsort", "sort", "kthvalue"}
+_WATCHED = {*_TESTS, *_PAIRS, *_BOUNDS, *_AT_ZERO, *_SHRINKS, *_SELECTIONS, *_RANKINGS, "bool", "detach"}
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_HARNESS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NARROW = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Tracer(TorchFunctionMode):
+    """Records decisions. The operations at `disabled` sites return their first argument untouched."""
+
+    def __init__(self, inputs: Iterable[Any] = (), disabled: Collection[Site] = ()) -> None:
+        super().__init__()
+        self._inputs = {id(value) for value in inputs}
+        self._disabled = {(site.file, site.line, site.offset) for site in disabled}
+        self._decisions: list[Decision] = []
+        self._detaches: dict[Site, None] = {}
+        self._code: set[CodeType] = set()
+        self._narrows = self._halves = False
+
+    def result(self) -> Trace:
+        numbers = {item for code in self._code for item in code.co_consts if type(item) in (int, float)}
+        numbers |= {decision.constant for decision in self._decisions if decision.constant is not None}
+        functions = frozenset((code.co_filename, code.co_name) for code in self._code)
+        finite = frozenset(number for number in numbers if abs(number) < 1e38)
+        return Trace(tuple(self._decisions), tuple(self._detaches), finite, functions, self._narrows, self._halves)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        op, frame = getattr(func, "__name__", "").strip("_"), _caller()
+        if frame.f_code.co_filename.startswith(_HARNESS):
+            return func(*args, **kwargs)
+        self._code.add(frame.f_code)
+        first = args[0] if args else kwargs.get("input", kwargs.get("condition"))
+        if op not in _WATCHED or not isinstance(first, torch.Tensor):
+            return self._noting_precision(op, first, func(*args, **kwargs))
+        place = (frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
+        if place in self._disabled:
+            return first
+        if op == "detach":
+            self._detaches |= {Site(*place, op): None} if first.requires_grad else {}
+            return func(*args, **kwargs)
+        before = _numbers(first)  # the operation may be in place
+        operands = list(_operands(op, args[1:], kwargs))
+        result = func(*args, **kwargs)
+        for part, (kind, gap, taken, other) in enumerate(_decided(op, first, before, operands, result)):
+            constant = float(other.item()) if other is not None and other.size == 1 else None
+            exact = id(first) in self._inputs and (other is None or other.ndim == 0)
+            self._decisions.append(Decision(Site(*place, op, part), kind, gap, taken, constant, exact))
+        return result
+
+    def _noting_precision(self, op: str, first: Any, result: Any) -> Any:
+        if isinstance(result, torch.Tensor) and result.dtype in _NARROW:
+            # One count over another is float32 too, but that is how a metric is made, not a loss.
+            counts = "div" in op and not result.dim() and torch.is_tensor(first) and not first.is_floating_point()
+            self._narrows |= not counts
+            self._halves |= result.dtype is not torch.float32
+        return result
+
+
+def _caller() -> FrameType:
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.startswith(_TORCH):
+        frame = frame.f_back
+    return frame
+
+
+def _operands(op: str, rest: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Array]:
+    """Yield what the first argument is held against."""
+    names = _BOUNDS.get(op) or {"masked_fill": ("mask",), "where": ("condition",)}.get(op, ("other",))
+    given = {**dict(zip(names, rest, strict=False)), **kwargs}
+    for value in (given.get(name) for name in (*names, "lambd")):
+        if isinstance(value, torch.Tensor) or (isinstance(value, int | float) and op not in ("max", "min")):
+            yield _numbers(value)
+
+
+def _decided(op: str, first: torch.Tensor, values: Array, operands: list[Array], result: Any) -> Iterator[Any]:
+    """Yield (kind, gap, taken, the other operand) for each decision that one operation made."""
+    with np.errstate(all="ignore"):
+        if op in _SELECTIONS:
+            condition = values if first.dtype is torch.bool and op == "where" else operands[0]
+            yield "test", condition - 0.5, condition > 0, None
+        elif op in _RANKINGS:
+            positions = _numbers(result[1] if isinstance(result, tuple) else result)
+            yield "ranking", positions, positions, None
+        elif first.dtype is torch.bool:
+            return
+        elif op in _TESTS and operands and isinstance(result, torch.Tensor):
+            yield "test", values - operands[0], _numbers(result) > 0, operands[0]
+        elif op == "bool" and first.is_floating_point():
+            yield "test", values, values != 0, None
+        elif op in _AT_ZERO:
+            yield "kink", values, np.sign(values), None
+        elif op in _PAIRS or op in _BOUNDS or op in _SHRINKS:
+            for other in operands:
+                gap = (np.abs(values) if op in _SHRINKS else values) - other
+                yield "kink", gap, np.sign(gap), other
+
+
+def _numbers(value: Any) -> Array:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", torch.float64, copy=True).numpy()
+    return np.asarray(float(value))

@@ -1,0 +1,77 @@
+"""`parity audit`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import click
+
+from parity_cli import flags
+from parity_cli.checking.findings import relative
+from parity_cli.checking.report import check_report
+from parity_cli.checking.requests import check_request, time_limit
+from parity_cli.checking.run import one_check
+from parity_cli.reports.model import Block, Message, Report, Table, Text
+from parity_cli.verdict import VerdictCommand
+from parity_cli.worker import start_worker
+from parity_harness.request import Audit
+from parity_harness.result import Audited, Mutant
+
+_NO_MUTANTS = {"mutants": {"total": 0, "killed": 0}}
+_KILLED = {"failed": "failed the check", "warned": "drew a warning", "crashed": "could not run", "hung": "hung"}
+
+
+@click.command("audit", cls=VerdictCommand, error_data=_NO_MUTANTS)
+@flags.together(flags.live_upstream, flags.recording, flags.target, flags.adapter, flags.set_option)
+@flags.together(flags.trainer_config, flags.per_task, flags.only, flags.sweep, flags.worker)
+def command(**given: Any) -> Report:
+    """Mutate the adapter in memory, sweep each mutant, and list those that the check would have let through.
+
+    Survivors are a warning, since a change may be equivalent. It fails if the adapter itself does.
+    """
+    settings = one_check(given)
+    with start_worker(settings.python, given["log"]) as worker:
+        request = check_request(settings, given["upstream_repo"])
+        result: Audited = worker.ask(Audit(request), time_limit(settings, 10))
+    clean = replace(check_report("audit", result.clean, request.adapter), strict=settings.strict)
+    if clean.findings:
+        blocks = [*clean.blocks, Text("No mutant was made: the adapter itself must pass first.")]
+        return replace(clean, blocks=blocks, data={**clean.data, **_NO_MUTANTS})
+
+    survivors, not_run = ([m for m in result.mutants if m.fate == fate] for fate in ("survived", "not run"))
+    fates = Counter(mutant.fate for mutant in result.mutants if mutant.fate in _KILLED)
+    killed, total = fates.total(), fates.total() + len(survivors)
+    summary = ", ".join(f"{count} {_KILLED[fate]}" for fate, count in fates.items())
+    warning = f"{len(survivors)} of {total} mutants survive. Each is equivalent, or a change that the sweep cannot see."
+    counts = {"total": total, "killed": killed, "killed_by": dict(fates)}
+    listed = {"survivors": [*map(asdict, survivors)], "not_run": [*map(asdict, not_run)]}
+    return replace(
+        clean,
+        title=f"AUDIT  {clean.title.removeprefix('MATCH  ')}",
+        warnings=[*clean.warnings, *([Message(warning)] if survivors else [])],
+        blocks=[
+            Text(
+                f"The adapter passes {result.clean.run:,} cases. Of {total} mutants of the code that runs, {summary}."
+            ),
+            *([Table(("line", "change"), [_row(m) for m in survivors], "Survivors", 2)] if survivors else []),
+            *_never_ran(not_run),
+            clean.blocks[-1],
+        ],
+        data={**clean.data, "mutants": counts | listed},
+        closing=f"AUDIT: {killed}/{total} mutants killed",
+    )
+
+
+def _row(mutant: Mutant) -> tuple[str, str]:
+    return f"{relative(mutant.file)}:{mutant.line}", mutant.change
+
+
+def _never_ran(mutants: Sequence[Mutant]) -> list[Block]:
+    lines: dict[str, list[int]] = {}
+    for mutant in mutants:
+        lines.setdefault(relative(mutant.file), []).append(mutant.line)
+    rows = [(file, ", ".join(map(str, sorted(set(found)))), str(len(found))) for file, found in lines.items()]
+    return [Table(("file", "lines", "mutants"), rows, "Code that the sweep never ran, and so never checked", 2)] * bool(
+        rows
+    )

@@ -1,0 +1,1 @@
+"""How upstream changes: between two revisions, and along its history."""

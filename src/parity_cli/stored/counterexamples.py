@@ -1,0 +1,51 @@
+"""A counterexample on disk: readable JSON, with a checksum so that a damaged allowance cannot turn into a pass."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from parity_cli.files import write_whole
+from parity_cli.stored.codec import DAMAGE, Decoder, check_family, check_header, encode
+from parity_harness.stored import Counterexample
+from parity_stubs.errors import ParityError
+from parity_stubs.text import read_text
+
+VERSION = 1
+FOLDER = Path(".parity")
+MAX_BYTES = 64 << 20
+MAX_EARLIER_CALLS = 100_000
+
+
+def write_counterexample(counterexample: Counterexample, stem: str) -> Path:
+    """Save under a name that follows from the content, so that runs side by side never overwrite each other."""
+    content = encode(counterexample, readable=True)
+    digest = _checksum(content)
+    document = {"format": "parity-counterexample", "version": VERSION, "sha256": digest, "counterexample": content}
+    if not FOLDER.exists():
+        write_whole(FOLDER / ".gitignore", "*\n")
+    path = FOLDER / f"{stem}-{digest[:8]}.json"
+    write_whole(path, json.dumps(document, indent=1 if counterexample.answer.case.size < 100 else None) + "\n")
+    return path
+
+
+def read_counterexample(path: Path) -> Counterexample:
+    text = read_text(path, MAX_BYTES)
+    try:
+        document = json.loads(text)
+        check_header(document, path, "counterexample", VERSION)
+        if _checksum(document["counterexample"]) != document["sha256"]:
+            raise ValueError("its content does not match its checksum")
+        saved = Decoder()(document["counterexample"], Counterexample)
+        if not 0 <= saved.repeats * len(saved.before) <= MAX_EARLIER_CALLS:
+            raise ValueError(f"it asks for more than {MAX_EARLIER_CALLS:,} earlier calls")
+    except DAMAGE as error:
+        raise ParityError(f"The counterexample {path} is damaged ({error}). `parity check` makes a new one.") from None
+    check_family(saved.interface, path)
+    return saved
+
+
+def _checksum(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

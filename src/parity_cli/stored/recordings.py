@@ -1,0 +1,72 @@
+"""A recording on disk: gzipped JSON lines, a header and then one answer a line."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import json
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from parity_cli.files import write_whole
+from parity_cli.stored.codec import DAMAGE, Decoder, check_family, check_header, encode
+from parity_harness.case import Array
+from parity_harness.stored import Answer, Recording
+from parity_stubs.errors import ParityError
+from parity_stubs.text import read_bytes
+
+VERSION = 1
+SHIPPED = Path(__file__).parent.parent / "data" / "prime-rl-default.parity"
+MAX_BYTES, MAX_UNPACKED_BYTES = 128 << 20, 256 << 20
+_SCALE_BITS = np.uint64(2**44 - 1)
+
+
+def write_recording(path: Path, recording: Recording) -> int:
+    """Return the size in bytes."""
+    header = {"format": "parity-recording", "version": VERSION, "answers": len(recording.answers)}
+    header["recording"] = encode(replace(recording, answers=()), readable=False)
+    lines = [header, *(encode(_compact(answer), readable=False) for answer in recording.answers)]
+    text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
+    if len(text) > MAX_UNPACKED_BYTES:
+        raise ParityError(f"The recording would pass the limit of {MAX_UNPACKED_BYTES >> 20} MiB. Use fewer --seeds.")
+    data = gzip.compress(text, mtime=0)
+    write_whole(path, data)
+    return len(data)
+
+
+def read_recording(path: Path) -> Recording:
+    data, decode = read_bytes(path, MAX_BYTES), Decoder()
+    if not data.startswith(b"\x1f\x8b"):
+        raise ParityError(f"{path} is not a parity recording. `parity record` makes one.")
+    try:
+        text = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_UNPACKED_BYTES + 1)
+        if len(text) > MAX_UNPACKED_BYTES:
+            raise ParityError(f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 20} MiB.")
+        lines = io.BytesIO(text)
+        header = json.loads(lines.readline())
+        check_header(header, path, "recording", VERSION)
+        recording = decode(header["recording"], Recording)
+        answers = tuple(decode(json.loads(line), Answer) for line in lines)
+        if len(answers) != header["answers"]:
+            raise ValueError(f"it should hold {header['answers']} cases, and holds {len(answers)}")
+    except (OSError, EOFError, zlib.error, *DAMAGE) as error:
+        raise ParityError(f"The recording {path} is damaged ({error}). Make it again with `parity record`.") from None
+    check_family(recording.interface, path)
+    return replace(recording, answers=answers)
+
+
+def _compact(answer: Answer) -> Answer:
+    """Round each scale up to nine bits, which is all that an allowance needs."""
+
+    def rounded(scale: Array | None) -> Array | None:
+        if scale is None:
+            return None
+        bits = np.nan_to_num(np.atleast_1d(scale)).astype(np.float64).view(np.uint64)
+        return ((bits + _SCALE_BITS) & ~_SCALE_BITS).view(np.float64).reshape(np.shape(scale))
+
+    known = answer.expectation
+    scales = {"value_scale": rounded(known.value_scale), "gradient_scale": rounded(known.gradient_scale)}
+    return replace(answer, expectation=replace(known, **scales))  # type: ignore[arg-type]
