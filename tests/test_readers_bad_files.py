@@ -162,6 +162,12 @@ def test_deep_json(suffix):
     assert "nested too deeply" in refused("logprobs", f"a.{suffix}")
 
 
+@pytest.mark.parametrize("suffix", ["jsonl", "json"])
+def test_json_with_too_many_values(suffix):
+    Path(f"a.{suffix}").write_text('{"trainer_logprobs": [' + "[]," * 5_000_001 + "[]]}\n")
+    assert "5,000,000 JSON values" in refused("logprobs", f"a.{suffix}")
+
+
 def test_a_line_or_row_past_its_limit(monkeypatch):
     monkeypatch.setattr(assembly, "MAX_ROW_TOKENS", 1)
     assert "line 1 has 2 tokens, past the limit" in refused("logprobs", write_lines("a.jsonl", [ROW]))

@@ -9,11 +9,11 @@ import numpy as np
 
 from parity_cli.readers.arrays import in_memory, read_arrays
 from parity_cli.readers.fields import Roles
-from parity_cli.readers.limits import MAX_JSON_BYTES
+from parity_cli.readers.limits import MAX_JSON_BYTES, refuse_crowded_json
 from parity_cli.readers.model import Chunk, place
 from parity_cli.readers.records import SEQUENCES, read_records
 from parity_stubs.errors import ParityError
-from parity_stubs.text import read_text
+from parity_stubs.text import read_bytes
 
 # slime keeps its rows under the first two; verl's DataProto keeps its tensors under the third.
 _HOLDERS = ("samples", "rollout_data", "batch")
@@ -21,8 +21,10 @@ _HOLDERS = ("samples", "rollout_data", "batch")
 
 def read(path: Path, roles: Roles) -> Iterator[Chunk]:
     """Read a .json file."""
+    text = read_bytes(path, MAX_JSON_BYTES)
+    refuse_crowded_json(text, path)
     try:
-        document = json.loads(read_text(path, MAX_JSON_BYTES))
+        document = json.loads(text)
     except RecursionError:
         raise ParityError(f"{path} is nested too deeply to read.") from None
     except ValueError as error:

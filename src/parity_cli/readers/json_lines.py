@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from parity_cli.readers.fields import Roles
-from parity_cli.readers.limits import MAX_JSON_BYTES
+from parity_cli.readers.limits import MAX_JSON_BYTES, MAX_JSON_VALUES, refuse_crowded_json
 from parity_cli.readers.model import Chunk, place
 from parity_cli.readers.records import read_records
 from parity_stubs.errors import ParityError
@@ -26,6 +26,8 @@ def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         for number, raw in enumerate(iter(lambda: file.readline(MAX_JSON_BYTES + 1), b""), 1):
             if len(raw) > MAX_JSON_BYTES:
                 raise ParityError(f"{place(path, number)} is longer than the limit of {MAX_JSON_BYTES >> 20} MiB.")
+            if len(raw) > MAX_JSON_VALUES:
+                refuse_crowded_json(raw, place(path, number))
             line = raw.removeprefix(codecs.BOM_UTF8)
             if not line or line.isspace():
                 continue
