@@ -35,6 +35,8 @@ install_project() {
     fi
     "$python" -I -m pip install ${PARITY_TORCH_INDEX:+--index-url "$PARITY_TORCH_INDEX"} "$torch_pin" || return
     (cd "$root" && "$python" -I -m pip install --editable ".[dev,parquet]" "$torch_pin") || return
+    # pip compiles what it copies, and an editable install copies nothing.
+    "$python" -I -m compileall -q "$root/src" "$root/harness" "$root/stubs" || return
     printf '%s' "$wanted_stamp" >"$tools/stamp"
 }
 

@@ -62,11 +62,8 @@ class Comparison:
 
     def evaluate(self, case: Case, check: str = "", rounds: int = _SETTLING_ROUNDS) -> Outcome:
         """Run both sides on one case, and decide it."""
-        self.candidate.start_observing([(case, ""), (case, check)] if check else [(case, "")])
-        try:
-            expectation = self.reference.expect(case)
-        finally:
-            seen = self.candidate.observations()
+        collect = self.candidate.start_observing([(case, ""), (case, check)] if check else [(case, "")])
+        expectation, seen = self.reference.expect(case), collect()
         return self.examine(self.glance(case, check, seen[-1], expectation, seen[0] if check else None), rounds)
 
     def glance(

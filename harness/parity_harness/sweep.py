@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -20,6 +20,8 @@ HEADLINE_LIMIT = 100.0
 _BATCH_CASES, _BATCH_ELEMENTS = 64, 150_000
 # Once this many failures of one kind and dtype have survived the closer look, more are counted without it.
 _CONFIRMATIONS = 4
+# The closer look needs the candidate, and so waits for its batch. Mismatches that may be mere rounding are saved up.
+_DOUBTS = 12
 _KEPT_FAILURES, _KEPT_ELEMENTS, _KEPT_MATCHES = 400, 2_000_000, 60
 
 
@@ -58,27 +60,44 @@ class Sweeper:
     tally: Tally = field(default_factory=Tally)
     expect: Callable[[Case], Expectation] | None = None
     same_first: bool = False
+    _doubts: list[Outcome] = field(default_factory=list)
 
     def run(self, cases: Iterable[Case]) -> Iterator[int]:
         """Yield the size of each batch as it is done. The candidate works on a batch while the reference does."""
-        comparison = self.comparison
+        previous = None
         for batch in _batches(cases):
             self.tally.first_case = self.tally.first_case or batch[0]
             calls = [(case, check) for case in batch for check in ("", *self._checks(case))]
             calls.sort(key=lambda call: call[1] == "after_others")
-            comparison.candidate.start_observing(calls)
-            try:
-                prepare = comparison.reference.native if self.same_first else self.expect or comparison.reference.expect
-                prepared = {case: prepare(case) for case in batch}
-            finally:
-                observations = comparison.candidate.observations()
-            plain: dict[Case, Outcome] = {}
-            for (case, check), observed in zip(calls, observations, strict=True):
-                if not check:
-                    plain[case] = self._accuracy(case, observed, prepared[case])
-                elif (first := plain[case]).status == "match":
-                    self._decide(comparison.glance(case, check, observed, first.expectation, first.observed))
-            yield len(batch)
+            collect = self.comparison.candidate.start_observing(calls)
+            if previous:
+                yield self._judge(*previous)
+            reference = self.comparison.reference
+            prepare = reference.native if self.same_first else self.expect or reference.expect
+            previous = calls, collect, {case: prepare(case) for case in batch}
+        size = self._judge(*previous) if previous else 0
+        self._clear_doubts()
+        yield size
+
+    def _judge(
+        self,
+        calls: Sequence[tuple[Case, str]],
+        collect: Callable[[], list[Observation]],
+        prepared: Mapping[Case, Expectation | Observation],
+    ) -> int:
+        plain: dict[Case, Outcome] = {}
+        for (case, check), observed in zip(calls, collect(), strict=True):
+            if not check:
+                plain[case] = self._accuracy(case, observed, prepared[case])
+            elif (first := plain[case]).status == "match":
+                self._decide(self.comparison.glance(case, check, observed, first.expectation, first.observed))
+        if len(self._doubts) >= _DOUBTS:
+            self._clear_doubts()
+        return len(plain)
+
+    def _clear_doubts(self) -> None:
+        while self._doubts:
+            self._decide(self._doubts.pop(0))
 
     def _checks(self, case: Case) -> Sequence[str]:
         return self.invariances if case.test_invariances else ()
@@ -90,6 +109,9 @@ class Sweeper:
                 return self._decide(Outcome(case, "", "match", observed, Expectation(prepared)))
             prepared = self.comparison.reference.expect(case)
         glance = self.comparison.glance(case, "", observed, prepared)
+        if glance.judgment.is_numeric and not (self.tally.failures or case.test_invariances or case.dtype == "float64"):
+            self._doubts.append(glance)
+            return glance
         outcome = self._decide(glance)
         return outcome if outcome.case is case else glance
 

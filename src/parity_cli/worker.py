@@ -31,6 +31,9 @@ DEFAULT_SECONDS = 300.0
 _LOG_BLOCK, _LOG_BLOCKS, _LOG_LINES_SHOWN = 4096, 256, 5
 _ENVIRONMENT = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    # glibc would hand each long case's memory back to the system, and fault it in again for the next operation.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     "PYTHONHASHSEED": "0",
     "PYTHONIOENCODING": "utf-8:backslashreplace",
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",

@@ -11,17 +11,17 @@ import numpy as np
 from parity_harness.case import Array, Case
 from parity_harness.draw.scales import Rng, backward_scale, draw_options, edge_values, generator, magnitude, pick
 from parity_harness.draw.tokens import REGIMES, draw_tokens
-from parity_harness.dtypes import round_to
+from parity_harness.dtypes import grid, round_to
 from parity_harness.interface import Interface, with_array
 
 # Short cases show one token's share of the value, which a longer sum would drown.
 _LENGTHS = ((1, 4), (4, 25), (25, 300))
 # Around the sizes at which kernels chunk. The longest cost the most, so they do not run in every dtype.
 _LONG = dict.fromkeys((512, 1023, 1025, 2048, 4097, 8193), ("float64", "float32", "bfloat16", "float16")) | {
-    16_385: ("float64",),
-    32_769: ("float32",),
-    65_537: ("bfloat16",),
-    131_072: ("float32",),
+    16_385: ("float32",),
+    32_769: ("bfloat16",),
+    65_537: ("float64",),
+    131_072: ("float32", "bfloat16"),
 }
 # A long case repeats one block, which keeps recordings small. An odd length shows a shift or a lost chunk.
 _PERIOD = 61
@@ -31,12 +31,15 @@ PLAIN = {"trainer": -0.75, "sampler": -0.875, "logprob": -1.25, "advantage": 1.0
 
 
 def seeded_cases(interface: Interface, seed: int, dtypes: Sequence[str]) -> Iterator[Case]:
-    for dtype in dtypes:
-        rng = generator(seed, dtype)
-        for number, (regime, (low, high)) in enumerate(itertools.product(REGIMES, _LENGTHS)):
-            case = draw_case(rng, interface, regime, int(magnitude(rng, low, high)), dtype)
-            chosen = (number + seed * 5 + len(dtype) + dtype.count("3")) % _INVARIANCE_STRIDE == 0
-            yield replace(case, seed=seed, test_invariances=chosen)
+    """float64 and float32 get the same draws, one after the other, so that upstream answers both with one run."""
+    number = seed * 5
+    for name, twins in itertools.groupby(dtypes, key=grid):
+        rng, alike = generator(seed, name), list(twins)
+        for regime, (low, high) in itertools.product(REGIMES, _LENGTHS):
+            case = draw_case(rng, interface, regime, int(magnitude(rng, low, high)), name)
+            for dtype in alike:
+                number += 1
+                yield replace(case, dtype=dtype, seed=seed, test_invariances=number % _INVARIANCE_STRIDE == 0)
 
 
 def fixed_cases(interface: Interface, dtypes: Sequence[str]) -> Iterator[Case]:
@@ -60,7 +63,9 @@ def long_case(rng: Rng, interface: Interface, length: int, dtype: str) -> Case:
     shape = (1, _PERIOD) if "row" in interface.axes else (_PERIOD,)
     arrays = draw_tokens(rng, interface.fields, "tiny_perturb", shape, dtype)
     for field in interface.fields:
-        if field.role in ("advantage", "weight") and field.name in arrays:
+        if field.role in ("trainer", "sampler"):  # small logprobs are well conditioned, which keeps the allowance tight
+            arrays[field.name] = round_to(arrays[field.name] / 8, dtype)
+        elif field.role in ("advantage", "weight") and field.name in arrays:
             arrays[field.name] = round_to(rng.uniform(0.1, 0.5, shape), dtype)
         elif field.role == "mask":
             arrays[field.name] = (rng.random(shape) < 0.9) | (length % 2 == 1) | (length > 1e5)

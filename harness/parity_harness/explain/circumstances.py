@@ -12,6 +12,7 @@ from parity_harness.case import Case, Expectation, Observation
 from parity_harness.decision import Decision, Site
 from parity_harness.explain.evidence import Evidence
 from parity_harness.interface import with_options
+from parity_harness.reference.conditioning import estimate
 from parity_harness.result import Cause
 from parity_harness.sides.tracing import Tracer
 
@@ -97,7 +98,7 @@ def missing_operation(evidence: Evidence) -> Cause | None:
 
         def without(case: Case, sites: list[Site] = sites) -> Expectation:
             with Tracer(disabled=sites):
-                return live.expect(case)
+                return estimate(live.side, case)
 
         if evidence.predicts(without):
             what = f"{_clamp(evidence, clamps)} is missing" if clamps else "a detach is missing"

@@ -30,11 +30,11 @@ def draw_map(comparison: Comparison, like: Case | None) -> DisagreementMap | Non
             kept = [f.name for f in target.interface.fields if not f.optional or (like and f.name in like.arrays)]
             options = {**case.options, **(like.options if like else {})}
             cases.append(replace(case, arrays={name: case.arrays[name] for name in kept}, options=options))
-        comparison.candidate.start_observing([(case, "") for case in cases])
+        collect = comparison.candidate.start_observing([(case, "") for case in cases])
         expectations = [comparison.reference.expect(case) for case in cases]
         outcomes = [
             comparison.glance(case, "", observed, expected)
-            for case, observed, expected in zip(cases, comparison.candidate.observations(), expectations, strict=True)
+            for case, observed, expected in zip(cases, collect(), expectations, strict=True)
         ]
         codes = [_CODES.get(o.judgment.kind, 3) if o.status in ("match", "fail") else -1 for o in outcomes]
         cells[sign] = np.reshape(codes, (len(logprobs), -1))

@@ -22,7 +22,8 @@ from parity_harness.stored import Answer, Counterexample
 from parity_harness.sweep import Tally
 
 _GROUPS: tuple[tuple[str, ...], ...] = (("raises", "shape"), ("edits",), ("value", "gradient", "both"), ("off_graph",))
-_SAMPLE, _ROUNDS, _STATE_BUDGET = 10, 3, 40
+_RANK = {"float32": 0, "float64": 1}  # the trainer's own dtype makes the best example
+_SAMPLE, _ROUNDS, _STATE_BUDGET, _LONG = 10, 3, 40, 300
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Explainer:
             smallest = confirmed if confirmed.status == "fail" else first
             # What still fails without the options and inputs that the smallest case needs has another cause.
             stripped = [self._stripped(outcome, smallest.case) for outcome in sample]
-            own = [outcome for outcome, rest in zip(sample, stripped, strict=True) if rest is None]
+            own = [outcome for outcome, rest in zip(sample[1:], stripped[1:], strict=True) if rest is None]
             evidence = Evidence(self.comparison, smallest, own, self._matches(), self.tally.cast_down)
             cause = STATE if self._is_unsteady(smallest) else find_cause(evidence) or self._cause_in_plain(evidence)
             yield self._finding(smallest, cause, find_region(evidence), History())
@@ -78,17 +79,26 @@ class Explainer:
         if not failures:
             return []
         commonest = Counter(outcome.judgment.kind for outcome in failures).most_common(1)[0][0]
-        ranked = sorted(
-            failures, key=lambda o: (o.judgment.kind != commonest, o.case.dtype.endswith("16"), o.case.size)
-        )
+        ranked = sorted(failures, key=lambda o: (_RANK.get(o.case.dtype, 2), o.judgment.kind != commonest, o.case.size))
         smallest = next((seen for o in ranked if (seen := self.comparison.examine(o)).status == "fail"), None)
         if smallest is None:  # a second look needs a second call, which an adapter with state may answer differently
             return ranked[:1]
-        precise = [o for o in failures if not o.case.dtype.endswith("16")] or failures
+        # Packed cases hide their sequences, and steered ones sit on the adapter's own thresholds: both blur a test.
+        plain = [o for o in failures if o.case.regime not in ("packed", "steered")] or failures
+        precise = [o for o in plain if o.case.dtype in _RANK] or plain
         short = [o for o in precise if o.case.size <= 40 * max(smallest.case.size, 8)]
         spread = [short[at] for at in np.unique(np.linspace(0, len(short) - 1, _SAMPLE).astype(int))] if short else []
-        others = [self.comparison.examine(outcome) for outcome in spread]
+        others = [self._sharpest(outcome) for outcome in spread]
         return [smallest, *(o for o in others if o.status == "fail" and o.check == smallest.check)]
+
+    def _sharpest(self, outcome: Outcome) -> Outcome:
+        """Confirm a failure, in float64 if it shows there, where a wrong cause has the least room to fit."""
+        comparison = self.comparison
+        if comparison.live and outcome.case.dtype != "float64" and "float64" in comparison.rules.dtypes:
+            precise = comparison.evaluate(replace(outcome.case, dtype="float64"), outcome.check)
+            if precise.status == "fail":
+                return precise
+        return comparison.examine(outcome)
 
     def _shrink(self, start: Outcome, history: History, *, fresh: bool) -> Outcome:
         comparison = self.comparison
@@ -100,7 +110,9 @@ class Explainer:
                 outcome = on_fresh_adapter(comparison, history, case, start.check)
             else:
                 outcome = comparison.evaluate(case, start.check)
-            return outcome if outcome.status == "fail" and _way(outcome) == _way(start) else None
+            # In a long sum, which of value and gradient shows a fault is a matter of precision.
+            alike = case.size > _LONG and outcome.judgment.is_numeric and start.judgment.is_numeric
+            return outcome if outcome.status == "fail" and (alike or _way(outcome) == _way(start)) else None
 
         shrinker = Shrinker(comparison.target.interface, start, still_fails, self.pinned)
         shrinker.budget = _STATE_BUDGET if fresh else shrinker.budget
@@ -184,7 +196,10 @@ class Explainer:
         )
 
     def _matches(self) -> list[Outcome]:
-        return self.tally.matches[:: max(len(self.tally.matches) // _SAMPLE, 1)]
+        """A match that was found bit for bit has no allowance yet, and a prediction needs one."""
+        spread = self.tally.matches[:: max(len(self.tally.matches) // _SAMPLE, 1)]
+        expect = self.comparison.reference.expect
+        return [o if o.expectation.value_scale is not None else replace(o, expectation=expect(o.case)) for o in spread]
 
     def _share(self, count: int, check: str) -> str:
         counts = [self.tally.invariances[check]] if check else self.tally.regimes.values()

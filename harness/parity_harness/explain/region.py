@@ -10,7 +10,7 @@ import numpy as np
 
 from parity_harness.case import Array, Case, Expectation, Observation
 from parity_harness.explain.evidence import Evidence
-from parity_harness.explain.substitutions import UNLIMITED, option_values
+from parity_harness.explain.substitutions import UNLIMITED
 from parity_harness.interface import with_array, with_options
 from parity_harness.result import Cause
 
@@ -58,11 +58,16 @@ def _limits(evidence: Evidence) -> list[str]:
     """Return the options that upstream compares something with."""
     assert evidence.comparison.live is not None
     case = evidence.smallest.case
-    floats = [option.name for option in evidence.interface.options if option.kind == "float"]
+    own = evidence.comparison.live.side.target.interface  # in a diff, it has options that the other side lacks
+    floats = [option.name for option in own.options if option.kind == "float"]
     marked = {name: 0.3 + number / 64 for number, name in enumerate(floats)}
     decisions = evidence.comparison.live.side.trace(with_options(case, marked)).decisions
     seen = {abs(decision.constant) for decision in decisions if decision.constant is not None}
-    return [name for name in floats if marked[name] in seen and name in option_values(evidence.interface, case)]
+    return [name for name in floats if marked[name] in seen]
+
+
+def _past(change: float) -> str:
+    return f"dropped past {abs(change):.6f}".rstrip("0").rstrip(".")
 
 
 class _Scan:
@@ -82,12 +87,12 @@ class _Scan:
 
     def describe(self, advantage: float) -> str:
         parts = []
-        for end, verb in ((1.0, "rises"), (1e-30, "falls")):
+        for end, verb in ((1.0, "rises"), (1e-6 * math.exp(self.token[self.roles["sampler"].name]), "falls")):
             theirs, ours = (self._edge(side, advantage, end) for side in self.sides)
             if ours != theirs:
                 parts.append(
                     f"with a {'positive' if advantage > 0 else 'negative'} advantage, a token whose probability {verb} "
-                    f"is dropped {ours}, and by upstream {theirs}"
+                    f"is {ours} (upstream: {theirs})"
                 )
         return "; ".join(parts)
 
@@ -97,9 +102,9 @@ class _Scan:
             points = np.linspace(low, end, _POINTS)
             dropped = np.flatnonzero(~self._keeps(side, np.log(points), advantage)[1:])
             if not len(dropped):
-                return "never" if low == start else f"past {abs(end - start):.6f}".rstrip("0").rstrip(".")
+                return "never dropped" if low == start else _past(end - start)
             low, end = points[dropped[0]], points[dropped[0] + 1]
-        return f"past {abs(end - start):.6f}".rstrip("0").rstrip(".")
+        return _past(end - start)
 
     def _keeps(self, side: Callable[[Case], Observation], logprobs: Array, advantage: float) -> Array:
         """A token is kept if its advantage makes a difference to its gradient."""

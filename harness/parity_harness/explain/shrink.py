@@ -16,6 +16,7 @@ from parity_harness.interface import LOGPROBS, Field, Interface, with_array, wit
 _SIMPLE_LOGPROBS = (-1.0, -2.0, -0.5, -0.1, -5.0, -10.0, -30.0, 0.0)
 _SIMPLE_PAIRS = ((-1.0, -1.0), (-1.0, -2.0), (-2.0, -1.0), (-0.5, -1.0), (-0.1, -1.0), (-1.0, -0.1))
 _SIMPLE_NUMBERS = (1.0, -1.0, 0.0, 2.0, 0.5)
+_SIMPLE_FACTORS = (2.0, 0.5, 1.0, 0.0)
 _FEW = 12
 # A try costs one, and one more for each thousand elements.
 _BUDGET = 400
@@ -101,7 +102,7 @@ class Shrinker:
                 continue
             rest = {name: other for name, other in self.case.options.items() if name != option.name}
             if (option.required or not self._try(replace(self.case, options=rest))) and isinstance(value, float):
-                simpler = (new for new in _simpler(value, _SIMPLE_NUMBERS) if not option.problem(new))
+                simpler = (new for new in _simpler(value, _SIMPLE_FACTORS) if not option.problem(new))
                 any(self._try(with_options(self.case, {option.name: new})) for new in simpler)
 
     def _simplify_numbers(self) -> None:
@@ -119,6 +120,7 @@ class Shrinker:
                     break
         for field in (field for field in self.interface.present(self.case) if field.is_float):
             simple = _SIMPLE_LOGPROBS if field.role in LOGPROBS else _SIMPLE_NUMBERS
+            simple = _SIMPLE_FACTORS if field.role == "weight" else simple
             values = self.case.arrays[field.name]
             if values.size > 1 and len(np.unique(values)) > 1:
                 any(self._try(self._set(self.case, field, ..., new)) for new in simple[:3])

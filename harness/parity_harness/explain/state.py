@@ -26,7 +26,6 @@ class History:
 def on_fresh_adapter(comparison: Comparison, history: History, case: Case, check: str) -> Outcome:
     with comparison.candidate.fresh() as candidate:
         candidate.start_observing([(earlier, "") for earlier in history.before(case)] * history.repeats)
-        candidate.observations()
         return replace(comparison, candidate=candidate).evaluate(case, check)
 
 

@@ -26,7 +26,6 @@ def replay(request: Replay, context: Context) -> Compared:
     )
     with Candidate(context.nursery, Load(request.adapter, saved.interface, request.tree, request.runtime)) as candidate:
         candidate.start_observing([(earlier, "") for earlier in saved.before] * saved.repeats)
-        candidate.observations()
         comparison = Comparison(target, saved.rules, reference, candidate)
         sweeper = Sweeper(comparison, [saved.check] if saved.check else [])
         list(sweeper.run([case]))

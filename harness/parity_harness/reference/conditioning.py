@@ -23,6 +23,17 @@ _ROUNDING_OPS = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", 
 _ROUNDING_OPS |= {"sum", "mean", "std", "var", "cumsum", "sqrt", "rsqrt", "bincount"}
 
 
+def estimate(side: Side, case: Case) -> Expectation:
+    """Return the cheap estimate, which is all that a passing case needs."""
+    return {"autograd": by_autograd, "noise": by_size, "own": by_target}[side.target.conditioning](side, case)
+
+
+def refine(side: Side, case: Case, known: Expectation) -> Expectation:
+    """Return the full estimate, which is never smaller."""
+    method = {"autograd": by_differences, "noise": by_noise}.get(side.target.conditioning)
+    return method(side, case, known) if method else known
+
+
 def by_autograd(side: Side, case: Case) -> Expectation:
     """Return |L| + sum |x dL/dx| for the value, and |g| + sum |x dg/dx| for each token's gradient."""
     interface, precise = side.target.interface, replace(case, dtype="float64")

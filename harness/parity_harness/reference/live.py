@@ -15,17 +15,15 @@ class LiveReference:
     def __init__(self, live: Live, device: torch.device) -> None:
         self.side, package = load_upstream(live, device)
         self.hashes = package.hashes
+        self._last: tuple[Case, Expectation] | None = None
 
     def expect(self, case: Case) -> Expectation:
-        """Return the cheap estimate of the conditioning, which is all that a passing case needs."""
-        method = {"autograd": conditioning.by_autograd, "noise": conditioning.by_size, "own": conditioning.by_target}
-        return method[self.side.target.conditioning](self.side, case)
+        if self._last is None or not _is_twin(case, self._last[0]):
+            self._last = case, conditioning.estimate(self.side, case)
+        return self._last[1]
 
     def refine(self, case: Case, known: Expectation) -> Expectation:
-        """Return the full estimate, which is never smaller."""
-        method = {"autograd": conditioning.by_differences, "noise": conditioning.by_noise}
-        refine = method.get(self.side.target.conditioning)
-        return refine(self.side, case, known) if refine else known
+        return conditioning.refine(self.side, case, known)
 
     def native(self, case: Case, transform: str = "") -> Observation:
         """Return upstream's observation in the case's own dtype."""
@@ -36,3 +34,13 @@ class LiveReference:
 
     def edges(self, case: Case, edge_eps: float, dtype: str) -> Array:
         return near_edges(self.side, case, edge_eps, dtype)
+
+
+def _is_twin(case: Case, earlier: Case) -> bool:
+    """Tell whether `case` is the float32 form of a float64 case, whose expectation is then its own too."""
+    return (
+        (earlier.dtype, case.dtype) == ("float64", "float32")
+        and (case.options, case.scale, case.packed) == (earlier.options, earlier.scale, earlier.packed)
+        and case.arrays.keys() == earlier.arrays.keys()
+        and all(array is earlier.arrays[name] for name, array in case.arrays.items())
+    )

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self
 
 from parity_harness.case import Case, Observation
@@ -25,6 +25,7 @@ class Candidate:
         self._channel.socket.settimeout(patience)
         self._status: int | None = None
         self._send("load", load)
+        self._pending: Callable[[], Any] = lambda: self.loaded
 
     def __enter__(self) -> Self:
         return self
@@ -40,17 +41,17 @@ class Candidate:
     def fresh(self) -> Candidate:
         return Candidate(self.nursery, self.load)
 
-    def start_observing(self, calls: Sequence[tuple[Case, str]], disabled: Collection[Site] = ()) -> None:
-        """Set the candidate to work, so that the reference can run meanwhile. `observations` collects the result."""
-        _ = self.loaded
+    def start_observing(
+        self, calls: Sequence[tuple[Case, str]], disabled: Collection[Site] = ()
+    ) -> Callable[[], list[Observation]]:
+        """Set the candidate to work, so that the reference can run meanwhile. Call the result to collect."""
+        self._finish()
         self._send("observe", calls, disabled)
-
-    def observations(self) -> list[Observation]:
-        return list(self._receive())
+        self._pending = cache(self._receive)
+        return self._pending
 
     def observe(self, case: Case, transform: str = "", disabled: Collection[Site] = ()) -> Observation:
-        self.start_observing([(case, transform)], disabled)
-        return self.observations()[0]
+        return self.start_observing([(case, transform)], disabled)()[0]
 
     def trace(self, case: Case) -> Trace:
         trace: Trace = self._ask("trace", case)
@@ -60,9 +61,13 @@ class Candidate:
         return set(self._ask("lines_run", cases))
 
     def _ask(self, method: str, *args: Any) -> Any:
-        _ = self.loaded
+        self._finish()
         self._send(method, *args)
         return self._receive()
+
+    def _finish(self) -> None:
+        """Take in the answer that is still to come, since only one question may be open at a time."""
+        self._pending()
 
     def _send(self, method: str, *args: Any) -> None:
         with suppress(ConnectionError):  # it has died, which the next receive reports

@@ -112,7 +112,8 @@ class Steering:
         ends = np.cumsum([len(next(iter(group.values()))) for group in groups])
         for group, is_near in zip(groups, np.split(near, ends[:-1]), strict=True):
             if kept := _only(group, ~is_near):
-                yield from (self._case(kept, options, dtype) for dtype in dtypes if dtype in self.rules.dtypes)
+                case = self._case(kept, options, "float32")
+                yield from (replace(case, dtype=dtype) for dtype in dtypes if dtype in self.rules.dtypes)
 
     def _valid(self, group: Columns) -> Array:
         interface = self.target.interface

@@ -23,7 +23,7 @@ _LOGPROB_GRID = -np.array(
 _NEAR_GRID = np.array([-0.1, -1e-3, 0.0, 1e-3, 0.1])
 _SIZES = np.array([1e-18, 1e-9, 1e-4, 0.05, 0.5, 1.0, 3.0, 30.0, 1e4, 1e12])
 _SIGNED_GRID = np.concatenate([-_SIZES, [0.0], _SIZES])
-_WAYS = 24
+_WAYS = 40
 _ROOTS_PER_DECISION, _MAX_ROOTS = 6, 150
 
 
@@ -36,12 +36,7 @@ class Line:
     follower: str | None = None
 
     def at(self, positions: Array) -> Columns:
-        columns = {name: np.full(len(positions), value) for name, value in self.base.items()}
-        columns[self.field.name] = positions.astype(np.float64)
-        if self.follower:
-            distance = self.base[self.follower] - self.base[self.field.name]
-            columns[self.follower] = np.minimum(positions + distance, 0.0)
-        return columns
+        return _points([self], [positions])
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,9 +68,7 @@ def find_roots(tracing: Tracing, lines: Sequence[Line], constants: Iterable[floa
                 found.setdefault(kind, Root(key, line, grids[number][at], grids[number][at + 1]))
         roots += _spread(list(found.values()), _ROOTS_PER_DECISION)
     roots = _spread(roots, _MAX_ROOTS)
-    while any(_ordinal(root.high) - _ordinal(root.low) > 1 for root in roots):
-        roots = _narrowed(tracing, roots)
-    return roots
+    return _narrowed(tracing, roots) if roots else []
 
 
 def join(parts: Sequence[Columns]) -> Columns:
@@ -101,21 +94,27 @@ def _grid(line: Line, constants: Iterable[float]) -> Array:
 
 
 def _narrowed(tracing: Tracing, roots: list[Root]) -> list[Root]:
-    grids = [_float(np.linspace(_ordinal(root.low), _ordinal(root.high), _WAYS + 1).round()) for root in roots]
-    signs = _signs(tracing, [root.line for root in roots], grids)
-    narrowed = []
-    for number, (root, grid) in enumerate(zip(roots, grids, strict=True)):
-        own = signs.get(root.key, np.empty(0))[number * len(grid) : (number + 1) * len(grid)]
-        for at in np.flatnonzero((own[:-1] != own[1:]) & (grid[:-1] != grid[1:]))[:1]:
-            narrowed.append(Root(root.key, root.line, grid[at], grid[at + 1]))
-    return narrowed
+    """Close in on all roots at once, until each lies between two neighbouring float32 numbers."""
+    low, high = (_ordinals(np.array([getattr(root, end) for root in roots], np.float32)) for end in ("low", "high"))
+    lines, rows, alive = [root.line for root in roots], np.arange(len(roots)), np.ones(len(roots), bool)
+    while (high - low)[alive].max(initial=0) > 1:
+        points = np.linspace(low, high, _WAYS + 1, axis=1).round().astype(np.int64)
+        signs = _signs(tracing, lines, list(_floats(points)))
+        own = np.zeros(points.shape)
+        for row, root in enumerate(roots):
+            own[row] = signs[root.key].reshape(points.shape)[row] if root.key in signs else 0
+        flips = (own[:, :-1] != own[:, 1:]) & (points[:, :-1] != points[:, 1:])
+        first = flips.argmax(axis=1)
+        low, high, alive = points[rows, first], points[rows, first + 1], alive & flips.any(axis=1)
+    ends = zip(roots, _floats(low).tolist(), _floats(high).tolist(), alive, strict=True)
+    return [Root(root.key, root.line, start, end) for root, start, end, found in ends if found]
 
 
 def _signs(tracing: Tracing, lines: Sequence[Line], grids: Sequence[Array]) -> dict[Key, Array]:
     """Return, for each decision that is made token by token, the sign of its gap at each point."""
     count = sum(map(len, grids))
     pieces: dict[Site, list[Array]] = defaultdict(list)
-    for decision in tracing(join([line.at(grid) for line, grid in zip(lines, grids, strict=True)])).decisions:
+    for decision in tracing(_points(lines, grids)).decisions:
         if decision.kind != "ranking" and decision.gap.size:
             whole = decision.gap.size % count == 0
             pieces[decision.site].append(decision.gap.reshape(count, -1)[:, 0] if whole else decision.gap.ravel())
@@ -128,11 +127,22 @@ def _signs(tracing: Tracing, lines: Sequence[Line], grids: Sequence[Array]) -> d
     }
 
 
-def _ordinal(value: float) -> int:
+def _points(lines: Sequence[Line], grids: Sequence[Array]) -> Columns:
+    """Return the tokens at each line's positions, one line after another."""
+    counts, positions = [len(grid) for grid in grids], np.concatenate(grids).astype(np.float64)
+    columns = {}
+    for name in lines[0].base:
+        moves = np.repeat([name in (line.field.name, line.follower) for line in lines], counts)
+        distance = np.repeat([line.base[name] - line.base[line.field.name] for line in lines], counts)
+        moved = np.where(distance == 0, positions, np.minimum(positions + distance, 0.0))
+        columns[name] = np.where(moves, moved, np.repeat([line.base[name] for line in lines], counts))
+    return columns
+
+
+def _ordinals(values: Array) -> Array:
     """Number the float32 values in order, so that halving a range takes at most 32 steps at any magnitude."""
-    bits = int(np.float32(abs(value)).view(np.int32))
-    return -bits if value < 0 else bits
+    return np.abs(values).view(np.int32).astype(np.int64) * np.where(values < 0, -1, 1)
 
 
-def _float(ordinals: Array) -> Array:
+def _floats(ordinals: Array) -> Array:
     return np.abs(ordinals).astype(np.int32).view(np.float32) * np.where(ordinals < 0, -1, 1).astype(np.float32)

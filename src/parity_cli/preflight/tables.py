@@ -12,7 +12,7 @@ import numpy as np
 
 from parity_cli.preflight.paths import Breach
 from parity_cli.preflight.spelling import count, spell
-from parity_cli.readers.parquet import pa, pq  # type: ignore[attr-defined]
+from parity_cli.readers.parquet import pa, pq, try_metadata  # type: ignore[attr-defined]
 from parity_stubs.errors import ParityError
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ def _read(file: Any, path: Path, wanted: Sequence[str]) -> Any:
     names = footer.schema.to_arrow_schema().names
     # With no column named, one is read all the same: the footer's row count alone would pass a file with no data.
     columns = [name for name in dict.fromkeys(wanted) if name in names] or names[:1]
+    try_metadata(path, pq.ParquetFile(file, metadata=footer), columns)
     groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
     leaves = [number for number in range(footer.num_columns) if footer.schema.column(number).path in columns]
     size = sum(group.column(number).total_uncompressed_size for group in groups for number in leaves)

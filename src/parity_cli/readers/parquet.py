@@ -56,7 +56,7 @@ def _chunks(path: Path, file: pq.ParquetFile, roles: Roles) -> Iterator[Chunk]:
 def _batch_sizes(path: Path, file: pq.ParquetFile, names: Sequence[str]) -> list[int]:
     """Return how many rows to take at a time from each row group, having held its stated sizes to the limits."""
     leaves = [leaf for leaf, parts in enumerate(file.reader.column_paths) if parts[0] in names]
-    _try_metadata(path, file, names)
+    try_metadata(path, file, names)
     sizes, unpacked = [], 0
     for group in map(file.metadata.row_group, range(file.num_row_groups)):
         columns = [group.column(leaf) for leaf in leaves]
@@ -74,7 +74,7 @@ class _NoData(io.FileIO):
         raise EOFError
 
 
-def _try_metadata(path: Path, file: pq.ParquetFile, names: Sequence[str]) -> None:
+def try_metadata(path: Path, file: pq.ParquetFile, names: Sequence[str]) -> None:
     """Raise if the columns' metadata is damaged, on which `RowGroupMetaData.column` would abort the process.
 
     A read does raise. It is stopped at its first byte of data, since the sizes are not yet known to be safe.

@@ -7,7 +7,6 @@ from textwrap import indent
 from typing import TextIO
 
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Table as Grid
 from rich.text import Text as Styled
 
@@ -62,7 +61,9 @@ def _blocks(console: Console, blocks: Sequence[Block], *, gap: bool) -> None:
             case Table():
                 if block.title:
                     _line(console, indent(block.title, "  "))
-                console.print(Padding(_grid(block), (0 if gap else 1, 0, 0 if gap else 1, 4), expand=False))
+                laid_out = console.render_lines(_grid(block), pad=False)
+                rows = "\n".join("".join(part.text for part in row).rstrip() for row in laid_out)
+                _line(console, indent(rows if gap else f"\n{rows}\n", "    "))
             case _:
                 continue
         if gap:
