@@ -47,3 +47,12 @@ def verl_wheels():
     """Return verl's wheels by version."""
     folder = _real("VERL_WHEELS", "a folder of verl's wheels (scripts/download_verl_wheels)")
     return {wheel.name.split("-")[1]: wheel for wheel in folder.glob("verl-*.whl")}
+
+
+@pytest.fixture(scope="module")
+def engine():
+    from engine import Engine
+    from parity_cli.worker import start_worker
+
+    with start_worker(None) as worker:
+        yield Engine(worker)

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 else:
     Array = np.ndarray
 
+# The regime of the few cases that are run only to see what code a side holds.
+SAMPLE = "sample"
+
 
 @dataclass(frozen=True, eq=False)
 class Case:

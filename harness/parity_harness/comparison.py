@@ -55,6 +55,8 @@ class Comparison:
     reference: LiveReference | RecordedReference
     candidate: Candidate
     waivers: tuple[Waiver, ...] = ()
+    # By invariance, the parts that upstream itself does not keep. Filled in when the candidate first breaks one.
+    upstream_breaks: dict[str, set[str]] = field(default_factory=dict)
 
     @property
     def live(self) -> LiveReference | None:
@@ -93,7 +95,7 @@ class Comparison:
         case = outcome.case
         if outcome.status == "match" or outcome.judgment.is_numeric:
             outcome = self._again(outcome, expectation=self.reference.refine(case, outcome.expectation))
-        if outcome.judgment.is_numeric and self._casts_down(outcome):
+        if (outcome.judgment.is_numeric or self._is_close(outcome)) and self._casts_down(outcome):
             outcome = self.as_float32(outcome)
         if outcome.status != "fail":
             return outcome
@@ -136,7 +138,7 @@ class Comparison:
         return self.glance(new.case, new.check, new.observed, new.expectation, new.canonical, new.as_float32)
 
     def _is_close(self, outcome: Outcome) -> bool:
-        return outcome.judgment.share > _REFINE_ABOVE and not outcome.check
+        return outcome.status == "match" and outcome.judgment.share > _REFINE_ABOVE and not outcome.check
 
     def _casts_down(self, outcome: Outcome) -> bool:
         """float64 is judged as float32 only where one side was seen to do float32 arithmetic."""
@@ -149,10 +151,28 @@ class Comparison:
         """Tell whether upstream itself passes the check that the candidate failed."""
         if not outcome.check:
             return not (outcome.judgment.is_numeric and self.judge(outcome, native, native).is_numeric)
-        if isinstance(self.reference, RecordedReference):
-            return outcome.check in self.reference.answers[outcome.case].keeps
-        transformed = self.reference.native(replace(outcome.case, dtype=dtype), outcome.check)
-        return self.judge(outcome, replace(transformed, edited=()), native).kind is None
+        if self.live is None:  # a recording's sweep holds only the invariances that upstream kept
+            return True
+        if outcome.check not in self.upstream_breaks:
+            # One case may keep an invariance by luck, as when a change is lost in a much larger sum.
+            others = self.target.seeded_cases(0, self.rules.dtypes)
+            self.upstream_breaks[outcome.check] = {
+                part for case in others for part in self._broken(case, outcome.check)
+            }
+        broken = self.upstream_breaks[outcome.check] | self._broken(replace(outcome.case, dtype=dtype), outcome.check)
+        return bool(outcome.judgment.parts - broken)
+
+    def _broken(self, case: Case, invariance: str) -> frozenset[str]:
+        """Return which of its value and its gradient upstream itself changes under an invariance."""
+        assert self.live is not None
+        plain, expectation = self.live.native(case), self.live.expect(case)
+        if plain.trouble or expectation.observation.trouble:
+            return frozenset()
+        transformed = replace(self.live.native(case, invariance), edited=())
+        outcome = Outcome(case, invariance, "match", transformed, expectation)
+        if self.judge(outcome, transformed, plain).kind is None:
+            return frozenset()
+        return self.judge(replace(outcome, expectation=self.live.refine(case, expectation)), transformed, plain).parts
 
     def _settle(self, outcome: Outcome, dtype: str, rounds: int) -> Outcome | None:
         """Set aside the tokens that are within rounding of one of upstream's thresholds, and judge the rest."""

@@ -38,6 +38,13 @@ class Judgment:
     def is_numeric(self) -> bool:
         return self.kind in ("value", "gradient", "both")
 
+    @property
+    def parts(self) -> frozenset[str]:
+        """Return which of "value" and "gradient" do not hold."""
+        if self.kind in ("value", "gradient"):
+            return frozenset({self.kind})
+        return frozenset(("value", "gradient") if self.kind else ())
+
 
 def bounds(
     cells: tuple[Cell, Cell], dtype: str, expectation: Expectation, against: tuple[Observation, Observation]

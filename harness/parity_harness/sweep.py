@@ -22,7 +22,7 @@ _BATCH_CASES, _BATCH_ELEMENTS = 64, 150_000
 _CONFIRMATIONS = 4
 # The closer look needs the candidate, and so waits for its batch. Mismatches that may be mere rounding are saved up.
 _DOUBTS = 12
-_KEPT_FAILURES, _KEPT_ELEMENTS, _KEPT_MATCHES = 400, 2_000_000, 60
+_KEPT_FAILURES, _KEPT_ELEMENTS, _KEPT_MATCHES = 400, 2_000_000, 50
 
 
 @dataclass
@@ -164,7 +164,7 @@ class Sweeper:
         tally.metrics[0].update(expected.metrics)
         tally.metrics[1].update(observed.metrics)
         if outcome.status == "match":
-            if len(tally.matches) < _KEPT_MATCHES and case.dtype == "float64" and 1 < case.size < 100:
+            if len(tally.matches) < _KEPT_MATCHES and case.dtype == "float64" and 1 < case.size < 300:
                 tally.matches.append(outcome)
             self._compare_metrics(outcome)
 

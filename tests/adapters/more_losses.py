@@ -214,9 +214,9 @@ def incoming_gradient_misses_kl(t):
     return t.with_backward(lambda incoming: t.weight * (t.cost_slope - incoming * t.gain))
 
 
-@faulty("backward")
-def second_backward_rescales(t):
-    """Scales the saved slope in place, so a retained graph is right only once."""
+@correct
+def consumes_its_slope(t):
+    """Scales the saved slope in place, as fused kernels do. No trainer runs a backward pass twice."""
     return t.with_backward(lambda incoming: t.slope.mul_(incoming).clone())
 
 
@@ -379,9 +379,9 @@ def edits_ref_logprobs(t):
     return t.total if t.ref is None else _then_edit(t, lambda: t.ref.sub_(t.new))
 
 
-@faulty("edit")
+@correct
 def rebinds_advantages(t):
-    """Changes the caller's record, and no tensor."""
+    """Changes the caller's record, and no tensor. The trainer makes a record for each call, so this only warns."""
     return _then_edit(t, lambda: setattr(t.inputs, "advantages", t.advantage * t.adv_tau))
 
 

@@ -18,7 +18,7 @@ from parity_harness.interface import Interface, with_array
 _LENGTHS = ((1, 4), (4, 25), (25, 300))
 # Around the sizes at which kernels chunk. The longest cost the most, so they do not run in every dtype.
 _LONG = dict.fromkeys((512, 1023, 1025, 2048, 4097, 8193), ("float64", "float32", "bfloat16", "float16")) | {
-    16_385: ("float32",),
+    **dict.fromkeys((256, 1024, 4096, 8192, 16_385), ("float32",)),
     32_769: ("bfloat16",),
     65_537: ("float64",),
     131_072: ("float32", "bfloat16"),
@@ -33,6 +33,8 @@ PLAIN = {"trainer": -0.75, "sampler": -0.875, "logprob": -1.25, "advantage": 1.0
 def seeded_cases(interface: Interface, seed: int, dtypes: Sequence[str]) -> Iterator[Case]:
     """float64 and float32 get the same draws, one after the other, so that upstream answers both with one run."""
     number = seed * 5
+    if seed == 0:
+        yield _opening(interface, dtypes[0])
     for name, twins in itertools.groupby(dtypes, key=grid):
         rng, alike = generator(seed, name), list(twins)
         for regime, (low, high) in itertools.product(REGIMES, _LENGTHS):
@@ -85,6 +87,17 @@ def token_case(interface: Interface, columns: Mapping[str, Array], dtype: str, r
             column = np.ones(count, bool)
         arrays[field.name] = column[:, None] if "row" in interface.axes else column
     return Case(arrays, {option.name: 1.0 for option in interface.options if option.required}, dtype, regime)
+
+
+def _opening(interface: Interface, dtype: str) -> Case:
+    """Return the adapter's first call. It is one in which every term counts, as a fault may show in no later one."""
+    values = {
+        "trainer": [-0.125, -0.75, -2.0, -3.0],
+        "sampler": [-1.0, -0.875, -0.5, -4.0],
+        "advantage": [1, 2, -1, -0.5],
+    }
+    columns = {field.name: np.array(values[field.role], float) for field in interface.fields if field.role in values}
+    return replace(token_case(interface, columns, dtype, "edges"), scale=0.5)
 
 
 def _edges(rng: Rng, interface: Interface, dtype: str) -> Iterator[Case]:

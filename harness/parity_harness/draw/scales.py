@@ -70,7 +70,7 @@ def draw_option(rng: Rng, option: Option) -> Any:
         elif roll < 0.7 and default not in (None, low):
             value = low + (default - low) * magnitude(rng, 0.25, 4.0)
         else:
-            value = low + magnitude(rng, 1e-5, 100.0)
+            value = low + magnitude(rng, 1e-10 if roll > 0.95 else 1e-4, 100.0)
         value = round(value) if option.kind == "int" else float(f"{value:.4g}")
         if option.problem(value) is None:
             return value

@@ -10,7 +10,7 @@ from parity_harness.explain import circumstances
 from parity_harness.explain.evidence import Evidence
 from parity_harness.explain.region import trust_region
 from parity_harness.explain.substitutions import substitution
-from parity_harness.explain.terms import lies_in_term, wrong_factor
+from parity_harness.explain.terms import lies_in_term, varying_factor, wrong_factor
 from parity_harness.reference.recorded import Unanswerable
 from parity_harness.result import Cause
 
@@ -31,7 +31,9 @@ _OF_NUMBERS = (
     circumstances.missing_operation,
     circumstances.half_precision,
     circumstances.size_or_dtype,
+    varying_factor,
     trust_region,
+    circumstances.needs_mask_or_weights,
     lies_in_term,
 )
 _OF_CRASHES = (circumstances.empty_mask, circumstances.size_or_dtype)

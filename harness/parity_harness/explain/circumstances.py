@@ -11,7 +11,7 @@ import numpy as np
 from parity_harness.case import Case, Expectation, Observation
 from parity_harness.decision import Decision, Site
 from parity_harness.explain.evidence import Evidence
-from parity_harness.interface import with_options
+from parity_harness.interface import with_array, with_options
 from parity_harness.reference.conditioning import estimate
 from parity_harness.result import Cause
 from parity_harness.sides.tracing import Tracer
@@ -68,6 +68,22 @@ def size_or_dtype(evidence: Evidence) -> Cause | None:
         text = f"a fault that depends on the dtype: it fails in {case.dtype}, and not in float64"
         return Cause("dtype", f"{text}; the length matters too: {length}" if length else text)
     return Cause("length", f"a fault that depends on the length: {length}") if length else None
+
+
+def needs_mask_or_weights(evidence: Evidence) -> Cause | None:
+    """Test whether the sides agree once every token is active, or once every weight is 1."""
+    texts = {
+        "mask": "the mask {} is applied differently: with every token active, the two sides agree",
+        "weight": "the weights in {} are applied differently: with all of them 1, the two sides agree",
+    }
+    for field in (field for field in evidence.interface.present(evidence.smallest.case) if field.role in texts):
+        arrays = [(outcome.case, outcome.case.arrays.get(field.name)) for outcome in evidence.failing]
+        if len(arrays) > 2 and all(
+            values is not None and evidence.passes_precisely(with_array(case, field.name, np.ones_like(values)))
+            for case, values in arrays
+        ):
+            return Cause({"weight": "weights"}.get(field.role, field.role), texts[field.role].format(field.name))
+    return None
 
 
 def half_precision(evidence: Evidence) -> Cause | None:

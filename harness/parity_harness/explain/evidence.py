@@ -62,6 +62,10 @@ class Evidence:
     def passes(self, case: Case) -> bool:
         return self.comparison.evaluate(case, self.smallest.check).status == "match"
 
+    def passes_precisely(self, case: Case) -> bool:
+        """As `passes`, in float64, where a change that only makes the difference small does not hide it."""
+        return self.passes(replace(case, dtype="float64") if "float64" in self.comparison.rules.dtypes else case)
+
     def agrees(self, outcome: Outcome, observed: Observation, expected: Expectation) -> bool:
         precise, case = expected.observation, outcome.case
         if precise.value is None or precise.trouble or expected.value_scale is None:

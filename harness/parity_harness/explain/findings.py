@@ -21,7 +21,7 @@ from parity_harness.result import Cause, Example, Finding
 from parity_harness.stored import Answer, Counterexample
 from parity_harness.sweep import Tally
 
-_GROUPS: tuple[tuple[str, ...], ...] = (("raises", "shape"), ("edits",), ("value", "gradient", "both"), ("off_graph",))
+_GROUPS: tuple[tuple[str, ...], ...] = (("raises", "shape"), ("edits",), ("off_graph",), ("value", "gradient", "both"))
 _RANK = {"float32": 0, "float64": 1}  # the trainer's own dtype makes the best example
 _SAMPLE, _ROUNDS, _STATE_BUDGET, _LONG = 10, 3, 40, 300
 
@@ -66,11 +66,15 @@ class Explainer:
             smallest = self._shrink(first, History(), fresh=False)
             confirmed = on_fresh_adapter(self.comparison, History(), smallest.case, smallest.check)
             smallest = confirmed if confirmed.status == "fail" else first
+            evidence = Evidence(self.comparison, smallest, sample[1:], self._matches(), self.tally.cast_down)
+            if cause := STATE if self._is_unsteady(smallest) else find_cause(evidence):
+                yield self._finding(smallest, cause, find_region(evidence), History())
+                return
             # What still fails without the options and inputs that the smallest case needs has another cause.
             stripped = [self._stripped(outcome, smallest.case) for outcome in sample]
             own = [outcome for outcome, rest in zip(sample[1:], stripped[1:], strict=True) if rest is None]
-            evidence = Evidence(self.comparison, smallest, own, self._matches(), self.tally.cast_down)
-            cause = STATE if self._is_unsteady(smallest) else find_cause(evidence) or self._cause_in_plain(evidence)
+            evidence = replace(evidence, failures=own)
+            cause = find_cause(evidence) if len(own) < len(sample) - 1 else self._cause_in_plain(evidence)
             yield self._finding(smallest, cause, find_region(evidence), History())
             failures = [rest for rest in stripped if rest is not None]
 
@@ -150,6 +154,9 @@ class Explainer:
         return replace(cause, text=f"{cause.text} (at the default options; with others, more differs)")
 
     def _is_unsteady(self, outcome: Outcome) -> bool:
+        """Tell whether a case that a fresh adapter fails gives another answer on a later call."""
+        if self.comparison.evaluate(outcome.case, outcome.check).status == "match":
+            return True
         return outcome.judgment.is_numeric and self.comparison.evaluate(outcome.case, "repeat").status == "fail"
 
     def _state(self, failure: Outcome) -> Finding:
@@ -197,8 +204,7 @@ class Explainer:
 
     def _matches(self) -> list[Outcome]:
         """A match that was found bit for bit has no allowance yet, and a prediction needs one."""
-        spread = self.tally.matches[:: max(len(self.tally.matches) // _SAMPLE, 1)]
-        expect = self.comparison.reference.expect
+        spread, expect = self.tally.matches, self.comparison.reference.expect
         return [o if o.expectation.value_scale is not None else replace(o, expectation=expect(o.case)) for o in spread]
 
     def _share(self, count: int, check: str) -> str:

@@ -41,6 +41,9 @@ def _options(interface: Interface) -> Iterator[tuple[Cause, Change]]:
     def unset_at_zero(name: str) -> Change:
         return setting(lambda now: {name: now[name] or interface.defaults[name]})
 
+    def squared(name: str) -> Change:
+        return setting(lambda now: {name: now[name] * now[name]})
+
     numbers = [option.name for option in interface.options if option.kind == "float"]
     for option in (option for option in interface.options if option.kind != "other"):
         name = option.name
@@ -55,6 +58,8 @@ def _options(interface: Interface) -> Iterator[tuple[Cause, Change]]:
         if option.kind == "float" and option.default:
             text = f"the option {name} is ignored when it is 0, and its default is used instead"
             yield Cause("option", text), unset_at_zero(name)
+        if option.kind == "float":
+            yield Cause("option", f"the option {name} is applied twice"), squared(name)
     for first, second in itertools.permutations(numbers, 2):
         if first < second:
             text = f"the options {first} and {second} are swapped"
@@ -83,7 +88,7 @@ def _inputs(interface: Interface) -> Iterator[tuple[Cause, Change]]:
             yield Cause("normaliser", text), changing(field, np.zeros_like)
         if field.role == "weight":
             yield Cause("weights", f"the weights in {name} are ignored"), changing(field, np.ones_like)
-            for what, change in (("applied twice", np.square), ("taken without their sign", np.abs)):
+            for what, change in (("applied twice", _squared), ("taken without their sign", np.abs)):
                 yield Cause("weights", f"the weights in {name} are {what}"), changing(field, change)
             text = f"the weights in {name} are used only as a mask"
             yield Cause("weights", text), changing(field, lambda values: (values != 0).astype(values.dtype))
@@ -95,6 +100,10 @@ def _inputs(interface: Interface) -> Iterator[tuple[Cause, Change]]:
             for step, fill in itertools.product((1, -1), (0, 1, None)):
                 text = f"a shifted {field.role}: {name} is read one position {'late' if step > 0 else 'early'}"
                 yield Cause(kind, text), changing(field, _shifting(step, fill))
+
+
+def _squared(values: Array) -> Array:
+    return np.square(values, dtype=np.float64)
 
 
 def _shifting(step: int, fill: int | None) -> Callable[[Array], Array]:

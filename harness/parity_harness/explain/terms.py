@@ -18,6 +18,8 @@ from parity_harness.explain.substitutions import option_values
 from parity_harness.interface import Interface, with_options
 from parity_harness.result import Cause
 
+_KL_TERM = "the KL term"
+
 
 @dataclass(frozen=True)
 class Term:
@@ -47,15 +49,47 @@ def wrong_factor(evidence: Evidence) -> Cause | None:
     return None
 
 
+def varying_factor(evidence: Evidence) -> Cause | None:
+    """Test for one factor on all of a case's tokens, which differs from case to case."""
+    observed = {outcome.case: outcome.observed for outcome in (*evidence.failing, *evidence.matches)}
+    outputs = evidence.comparison.target.outputs
+
+    def rescaled(case: Case) -> Expectation:
+        known = evidence.upstream(case)
+        ours, theirs = (side.value if outputs else side.gradient for side in (observed[case], known.observation))
+        if ours is None or theirs is None or not theirs.size:
+            return known
+        if not outputs:
+            factor = _ratio(ours, theirs)
+            return combine((np.asarray(factor), factor, known))
+        return combine((np.reshape([_ratio(*pair) for pair in zip(ours, theirs, strict=True)], (-1, 1, 1)), 1.0, known))
+
+    def shows_it(outcome: Outcome) -> bool:
+        """With one token, or with equal ones, any difference at all looks like a factor."""
+        wrong = outcome.judgment.value_wrong if outputs else outcome.judgment.gradient_wrong
+        ours = outcome.observed.value if outputs else outcome.observed.gradient
+        return wrong is not None and ours is not None and len(np.unique(np.abs(ours[wrong]))) > 2
+
+    if sum(map(shows_it, evidence.failing)) < 2 or not evidence.predicts(rescaled):
+        return None
+    return Cause("normaliser", "a different normaliser: each case is off by one factor, which varies between cases")
+
+
+def _ratio(ours: Array, theirs: Array) -> float:
+    at = np.abs(theirs).argmax()
+    ratio = float(ours.flat[at] / theirs.flat[at])
+    return ratio if 1e-7 < ratio < 1e7 else 1.0
+
+
 def lies_in_term(evidence: Evidence) -> Cause | None:
-    """Find the one term without which the sides agree."""
+    """Test whether the sides agree without the KL term. To blame the policy term, nearly all the loss, says nothing."""
     terms = [term for term in _terms(evidence) if term.option]
     guilty = [
         term
         for term in terms
-        if all(evidence.passes(with_options(o.case, {term.option: 0.0})) for o in evidence.failing)
+        if all(evidence.passes_precisely(with_options(o.case, {term.option: 0.0})) for o in evidence.failing)
     ]
-    if len(guilty) != 1 or len(terms) < 2:
+    if len(guilty) != 1 or len(terms) < 2 or not guilty[0].name.startswith(_KL_TERM):
         return None
     return Cause("term", f"{guilty[0].name} differs: with {guilty[0].option} = 0 the two sides agree")
 
@@ -72,7 +106,7 @@ def _terms(evidence: Evidence) -> Iterator[Term]:
             return evidence.upstream(with_options(case, {name: factor * option_values(evidence.interface, case)[name]}))
 
         if _is_linear(evidence, at):
-            label = "the KL term" if "kl" in name else "the policy term" if "adv" in name else "the term"
+            label = _KL_TERM if "kl" in name else "the policy term" if "adv" in name else "the term"
             yield Term(f"{label} (scaled by {name})", lambda case, at=at: at(0.0, case), option=name)  # type: ignore[misc]
 
 
@@ -119,6 +153,8 @@ def _name_factors(term: str, value: float, gradient: float) -> Cause:
         return Cause("detach", f"{term} is detached from the graph")
     if value == gradient == 0.0:
         return Cause("term", f"{term} is missing")
+    if (value, gradient) == (0.0, 1.0):
+        return Cause("term", f"{term} is missing from the value, though not from the gradient")
     if value != gradient and 1.0 not in (value, gradient):
         return Cause("factor", f"constant factors on {term}: {value:g} on its value, and {gradient:g} on its gradient")
     factor = gradient if value == 1.0 else value

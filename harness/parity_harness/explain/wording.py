@@ -28,7 +28,8 @@ def message(outcome: Outcome, target: Target) -> str:
     value = "loss"
     if target.outputs:
         wrong = outcome.judgment.value_wrong
-        value = "value of " + " and ".join(n for at, n in enumerate(target.outputs) if wrong is None or wrong[at].any())
+        names = [name for at, name in enumerate(target.outputs) if wrong is None or wrong[at].any()]
+        value = f"output ({' and '.join(names)})"
     if kind == "raises":
         return f"The adapter {observed.error}" + (f", {_WHEN[outcome.check]}" if outcome.check else "")
     if kind == "shape":

@@ -50,7 +50,14 @@ class Checker:
             assert isinstance(source, Recording)
             recorded = RecordedReference(self._answers(source), source.narrows)
             self.comparison = Comparison(self.target, rules, recorded, candidate, sweep.waivers)
-            invariances = tuple(name for name in invariances if not self._needs_live(name))
+            kept = [answer.keeps for answer in source.answers if answer.case.test_invariances]
+            self.comparison.upstream_breaks.update(
+                {name: {"value", "gradient"} for name in invariances if not all(name in keeps for keeps in kept)}
+            )
+            skipped = [
+                name for name in invariances if self._needs_live(name) or name in self.comparison.upstream_breaks
+            ]
+            invariances = tuple(name for name in invariances if name not in skipped)
         self.sweeper = Sweeper(self.comparison, invariances)
 
     def cases(self) -> Iterator[Case]:
@@ -143,6 +150,10 @@ class Checker:
         ]:
             yield f"{', '.join(still)} (not a number or a choice; left at the default)"
         yield from interface.unchecked
+        for name, parts in self.comparison.upstream_breaks.items():
+            if parts:
+                which = f"the {min(parts)} under " * (len(parts) == 1 and interface.policy is not None)
+                yield f"{which}the invariance {name} (upstream does not keep it either)"
         if self.comparison.candidate.loaded.compiles:
             yield "the code that torch.compile would generate (the adapter ran eagerly)"
         if self.comparison.live is None:

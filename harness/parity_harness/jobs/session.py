@@ -11,11 +11,11 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from parity_harness.case import Case
+from parity_harness.case import SAMPLE, Case
 from parity_harness.comparison import Comparison
 from parity_harness.origin import Origin
 from parity_harness.request import Runtime, Sweep
-from parity_harness.result import Compared, Finding, Progress, Provenance
+from parity_harness.result import Compared, Count, Finding, Progress, Provenance
 from parity_harness.rules import Rules
 from parity_harness.sides.device import architecture, open_device, uses_tf32
 from parity_harness.sides.nursery import Nursery
@@ -56,7 +56,7 @@ class Plan:
         drawn += [next(self.target.seeded_cases(0, ["bfloat16"]))]
         if mask := self.target.interface.by_role.get("mask"):
             drawn.append(replace(drawn[0], arrays=drawn[0].arrays | {mask.name: drawn[0].arrays[mask.name] & False}))
-        return [self.fit(case) for case in drawn]
+        return [replace(self.fit(case), regime=SAMPLE) for case in drawn]
 
     def fit(self, case: Case) -> Case:
         """Leave absent, or at its default, what the candidate does not take, and fix what the user fixed."""
@@ -104,7 +104,7 @@ def compared(
             cast_down=tally.cast_down,
         ),
         regimes=dict(tally.regimes),
-        invariances=dict(tally.invariances),
+        invariances={name: count for name, count in tally.invariances.items() if _was_held(name, count, comparison)},
         set_aside=dict(tally.set_aside),
         tokens_set_aside=dict(tally.tokens_set_aside),
         max_abs_diff=tally.max_abs_diff,
@@ -115,3 +115,8 @@ def compared(
         unchecked=(),
         waived={waiver: tally.waived[waiver] for waiver in comparison.waivers},
     )
+
+
+def _was_held(invariance: str, count: Count, comparison: Comparison) -> bool:
+    """An invariance that upstream does not keep is not shown as kept, whichever cases happened to."""
+    return count.matched < count.run or not comparison.upstream_breaks.get(invariance)

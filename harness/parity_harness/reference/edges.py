@@ -32,6 +32,8 @@ def near_edges(side: Side, case: Case, edge_eps: float, dtype: str) -> Array:
             if ours.kind == "kink" if is_native else ours.exact:
                 continue
             changed = _changed(ours, theirs)
+            if ours.kind == "test" and not ours.exact:  # equivalent code may underflow a little sooner or later
+                changed = changed | ((ours.gap != 0) & (np.abs(ours.gap) < FORMATS[dtype].tiny))
             if changed.shape == shape:
                 tokens |= changed
             elif len(shape) == 2 and changed.shape in ((shape[0],), (shape[0], 1)) and ours.kind != "ranking":

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from parity_harness.case import Array, Case, Note, Observation
+from parity_harness.case import SAMPLE, Array, Case, Note, Observation
 from parity_harness.decision import Site, Trace
 from parity_harness.interface import LABELS
 from parity_harness.sides.tracing import Tracer
@@ -60,7 +60,7 @@ class Side:
     def trace(self, case: Case) -> Trace:
         """Run forward under watch. A call that raises gives what was seen until then."""
         inputs = self.inputs(case)
-        tracer = Tracer(inputs.values())
+        tracer = Tracer(inputs.values(), read_code=case.regime == SAMPLE)
         with suppress(Exception):
             self.forward(replace(case, packed=()), inputs, watch=tracer)
         return tracer.result()

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -32,23 +32,39 @@ _RANKINGS = {"topk", "argmax", "argmin", "argsort", "sort", "kthvalue"}
 _WATCHED = {*_TESTS, *_PAIRS, *_BOUNDS, *_AT_ZERO, *_SHRINKS, *_SELECTIONS, *_RANKINGS, "bool", "detach"}
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _HARNESS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "beartype", "jaxtyping"})
+_OURS = ("parity_harness", "parity_stubs")
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Tracer(TorchFunctionMode):
-    """Records decisions. The operations at `disabled` sites return their first argument untouched."""
+    """Records decisions. The operations at `disabled` sites return their first argument untouched.
 
-    def __init__(self, inputs: Iterable[Any] = (), disabled: Collection[Site] = ()) -> None:
+    With `read_code` it also notes the functions that run, and the numbers in them, which is slower.
+    """
+
+    def __init__(self, inputs: Iterable[Any] = (), disabled: Collection[Site] = (), read_code: bool = False) -> None:
         super().__init__()
+        self._read_code = read_code
         self._inputs = {id(value) for value in inputs}
         self._disabled = {(site.file, site.line, site.offset) for site in disabled}
         self._decisions: list[Decision] = []
         self._detaches: dict[Site, None] = {}
-        self._code: set[CodeType] = set()
+        self._code: dict[CodeType, dict[str, Any]] = {}
         self._narrows = self._halves = False
 
+    def __enter__(self) -> Self:
+        self._profiler = sys.getprofile()
+        sys.setprofile(self._note_call if self._read_code else self._profiler)
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        sys.setprofile(self._profiler)
+
     def result(self) -> Trace:
-        numbers = {item for code in self._code for item in code.co_consts if type(item) in (int, float)}
+        numbers = {number for code, names in self._code.items() for number in _constants(code, names)}
         numbers |= {decision.constant for decision in self._decisions if decision.constant is not None}
         functions = frozenset((code.co_filename, code.co_name) for code in self._code)
         finite = frozenset(number for number in numbers if abs(number) < 1e38)
@@ -61,7 +77,6 @@ class Tracer(TorchFunctionMode):
         op, frame = getattr(func, "__name__", "").strip("_"), _caller()
         if frame.f_code.co_filename.startswith(_HARNESS):
             return func(*args, **kwargs)
-        self._code.add(frame.f_code)
         first = args[0] if args else kwargs.get("input", kwargs.get("condition"))
         if op not in _WATCHED or not isinstance(first, torch.Tensor):
             return self._noting_precision(op, first, func(*args, **kwargs))
@@ -80,6 +95,11 @@ class Tracer(TorchFunctionMode):
             self._decisions.append(Decision(Site(*place, op, part), kind, gap, taken, constant, exact))
         return result
 
+    def _note_call(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "call" and frame.f_code not in self._code:
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            self._code |= {} if package in _LIBRARIES or package in _OURS else {frame.f_code: frame.f_globals}
+
     def _noting_precision(self, op: str, first: Any, result: Any) -> Any:
         if isinstance(result, torch.Tensor) and result.dtype in _NARROW:
             # One count over another is float32 too, but that is how a metric is made, not a loss.
@@ -87,6 +107,12 @@ class Tracer(TorchFunctionMode):
             self._narrows |= not counts
             self._halves |= result.dtype is not torch.float32
         return result
+
+
+def _constants(code: CodeType, names: dict[str, Any]) -> Iterator[float]:
+    """Yield the numbers that a function holds, or reads from its module."""
+    for item in (*code.co_consts, *(names.get(name) for name in code.co_names)):
+        yield from (x for x in (item if type(item) in (tuple, frozenset) else (item,)) if type(x) in (int, float))
 
 
 def _caller() -> FrameType:

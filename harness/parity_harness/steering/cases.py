@@ -27,7 +27,7 @@ _AROUND_ZERO = np.array([1e-18, 1e-12, 1e-7, 1e-3])
 _SAMPLER_PROBABILITIES = (0.5, 0.03, 0.95)
 # exp(84) is the last ratio that float32 can still add a few of.
 _MAX_LOG_RATIO = 84.0
-_MAX_CONSTANTS, _MAX_SECOND_BASES, _MAX_LENGTH = 10, 8, 131_072
+_MAX_CONSTANTS, _MAX_SECOND_BASES, _MAX_LENGTH, _MAX_TILED = 14, 8, 131_072, 512
 
 
 @dataclass
@@ -85,7 +85,12 @@ class Steering:
             for size, origin, sign in itertools.product(sizes, origins, (-1, 1)):
                 for factors in ((1.0, 1.001, 1.05, 2.0), (0.999, 0.5)):
                     groups.append(line.at(origin + sign * size * np.array(factors)))
-        yield from self._settled(groups, {}, ("float32",))
+        # A whole number among the constants may be a count of tokens that has to be passed as well.
+        counts = [int(c) + 1 for c in constants if c % 1 == 0 and 4 < c <= _MAX_TILED and interface.policy]
+        for case in self._settled(groups, {}, ("float32",)):
+            yield case
+            if counts and interface.tokens(case) > 2:
+                yield interface.take(case, interface.axes[0], np.arange(max(counts)) % interface.shape(case)[0])
 
         plain = self._case(self._lines([base])[0].at(np.array([-0.5, -0.75, -1.0, -3.0])), {}, "float64")
         for constant in constants:
