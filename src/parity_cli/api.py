@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import io
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,7 +33,13 @@ def check(adapter: str | Callable[..., Any] | None = None, **settings: Any) -> R
 
     `adapter` is a spec, or a function at the top level of a module. Raises `ParityError` if nothing can be said.
     """
-    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
+    if "parity_harness.worker" in sys.modules:  # each worker would start another, without end
+        raise ParityError(
+            "The adapter's file runs a check as it is imported. Put that call in a test, or under "
+            '`if __name__ == "__main__":`.'
+        )
+    given = {name: _plain(value) for name, value in settings.items()}
+    given |= {name: [given[name]] for name in ("batch", "dtype") if isinstance(given.get(name), str)}
     repo, only = given.pop("upstream_repo", None), given.pop("only", None)
     report = run_checks(load_settings({**given, "adapter": _spec(adapter)}, only), repo)
     if report.error is not None:
@@ -51,12 +58,19 @@ def assert_parity(adapter: str | Callable[..., Any] | None = None, **settings: A
     return result
 
 
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _spec(adapter: str | Callable[..., Any] | None) -> str | None:
     """The adapter is loaded afresh in the worker, so a function stands for the name that it has in its file."""
     if adapter is None or isinstance(adapter, str):
         return adapter
     module = inspect.getmodule(adapter)
-    names = [name for name, value in vars(module).items() if value is adapter] if module else []
-    if not names or not getattr(module, "__file__", None):
-        raise ParityError(f"{adapter!r} is not at the top level of a module. Give it a name there, or pass a spec.")
-    return f"{module.__file__}:{names[0]}"  # type: ignore[union-attr]
+    file = getattr(module, "__file__", None)
+    names = [name for name, value in vars(module).items() if value is adapter] if file else []
+    if not names:
+        raise ParityError(f"{adapter!r} is not at the top level of a module's file. Pass a spec: 'file.py:name'.")
+    return f"{file}:{names[0]}"

@@ -64,6 +64,11 @@ def pairs(values: Sequence[str], flag: str) -> dict[str, str]:
     return {name.strip(): rest.strip() for name, _, rest in parts}
 
 
+def options(values: Sequence[str]) -> dict[str, Any]:
+    """Parse a repeated `--set`."""
+    return {name: option_value(text) for name, text in pairs(values, "--set").items()}
+
+
 def option_value(text: str) -> Any:
     """Read a value as a number, as TOML would, or else as the string that was typed."""
     for parse in (int, float, lambda text: tomllib.loads(f"value = {text}")["value"]):

@@ -1,8 +1,14 @@
 """verl's policy losses, over a padded batch."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from parity_harness.case import Case
+from parity_harness.draw.scales import generator
+from parity_harness.draw.tokens import draw_tokens
 from parity_harness.interface import Field
 from parity_harness.targets.base import BadReturn, Returned, describe, is_tensor
 from parity_harness.targets.verl_call import VerlTarget
@@ -11,6 +17,12 @@ from parity_harness.targets.verl_source import Family
 _BATCH = ("row", "token")
 # What the trainer called the three numbers that followed the loss, before they became a dict.
 _POSITIONAL_METRICS = ("actor/pg_clipfrac", "actor/ppo_kl", "actor/pg_clipfrac_lower")
+# The aggregation modes part ways on rows of unlike lengths, on an empty row, and on padding that no row reaches.
+_MASKS = (
+    ("1111", "1000", "1011"),
+    ("1110", "0000", "0100"),
+    ("0000", "0000", "0000"),
+)
 
 
 class VerlLoss(VerlTarget):
@@ -35,6 +47,21 @@ class VerlLoss(VerlTarget):
             ("verl/trainer/config/actor/actor.yaml", ""),
         ),
     )
+
+    def fixed_cases(self, dtypes: Sequence[str]) -> Iterator[Case]:
+        yield from self._aggregation_cases(dtypes)
+        yield from super().fixed_cases(dtypes)
+
+    def _aggregation_cases(self, dtypes: Sequence[str]) -> Iterator[Case]:
+        options = self.interface.options
+        modes = next((option.choices for option in options if option.name == "loss_agg_mode"), ())
+        required = {option.name: 1.0 for option in options if option.required}
+        for dtype in dtypes:
+            rng = generator("aggregation", dtype)
+            for mode, rows in itertools.product(modes, _MASKS):
+                mask = np.array([[digit == "1" for digit in row] for row in rows])
+                arrays = draw_tokens(rng, self.interface.fields, "stale", mask.shape, dtype)
+                yield Case(arrays | {"response_mask": mask}, required | {"loss_agg_mode": mode}, dtype, "aggregation")
 
     def unpack(self, returned: Any) -> Returned:
         if is_tensor(returned):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from parity_cli.flags import option_value, pairs
+from msgspec import structs
+
+from parity_cli.flags import options, pairs
 from parity_cli.reports.model import Report
 from parity_cli.settings import Settings, load_settings
 from parity_cli.worker import Worker, start_worker
@@ -18,42 +21,70 @@ ERROR_DATA = {"upstream": {"commit": None, "source": None}, "cases": {"run": 0}}
 def settings_from(flags: Mapping[str, Any]) -> list[Settings]:
     """Lay a command's flags over the project's settings. `--upstream-repo` is kept apart: it beats the environment."""
     given = {name: value for name, value in flags.items() if name not in ("upstream_repo", "log", "only")}
-    given["set"] = {name: option_value(text) for name, text in pairs(flags.get("set", ()), "--set").items()}
+    given["set"] = options(flags.get("set", ()))
     given["field"] = pairs(flags.get("field", ()), "--field")
     return load_settings(given, flags.get("only"))
 
 
 def one_check(flags: Mapping[str, Any]) -> Settings:
-    """Return the settings for a command that concerns a single check."""
-    checks = settings_from(flags)
-    if len({(check.target, check.adapter if "adapter" in flags else None) for check in checks}) > 1:
-        raise ParityError("[tool.parity] lists several checks. Choose one with --only NAME.")
-    return checks[0]
+    """Return the settings for a command that concerns one check. Any will do if they agree in all that it takes."""
+    first, *others = checks = settings_from(flags)
+    # A project's `set` and `waivers` concern its adapter, and not upstream alone.
+    taken = {*flags, "set", "waivers"} if "adapter" in flags else {*flags} - {"set"}
+    for name in (name for name in Settings.__struct_fields__ if name in taken):
+        if any(getattr(other, name) != getattr(first, name) for other in others):
+            names = ", ".join(check.name for check in checks if check.name) or "give them names first"
+            raise ParityError(
+                f"[tool.parity] lists several checks, which differ in {name.replace('_', '-')}. "
+                f"Choose one with --only NAME ({names})."
+            )
+    return first
 
 
-def run_checks(checks: list[Settings], repo: str | None, *, log: str | None = None, draw_map: bool = False) -> Report:
+def run_checks(
+    checks: Sequence[Settings], repo: str | None, *, log: str | None = None, draw_map: bool = False
+) -> Report:
     if len(checks) == 1:
         with start_worker(checks[0].python, log) as worker:
             return _run(checks[0], repo, worker, draw_map)
-    reports = []
-    for number, settings in enumerate(checks, 1):
-        try:
-            report = run_checks([settings], repo, log=log, draw_map=draw_map)
-        except ParityError as error:
-            report = Report("check", error=str(error), data=ERROR_DATA)
-        reports.append((settings.name or f"check {number}", report))
+    names = [settings.name or f"check {number}" for number, settings in enumerate(checks, 1)]
+    reports = list(_run_each(checks, repo, log, draw_map))
 
     from parity_cli.checking.report import merged
 
-    return merged(reports)
+    return merged(list(zip(names, reports, strict=True)))
+
+
+def _run_each(checks: Sequence[Settings], repo: str | None, log: str | None, draw_map: bool) -> Iterator[Report]:
+    """An error ends one check only. Checks in a row share a worker, and each adapter still gets a fresh process."""
+    with ExitStack() as stack:
+        worker: Worker | None = None
+        python = None
+        for settings in checks:
+            try:
+                if worker is None or settings.python != python:
+                    stack.close()
+                    worker, python = stack.enter_context(start_worker(settings.python, log)), settings.python
+                yield _run(settings, repo, worker, draw_map)
+            except ParityError as error:
+                worker = None  # it may have stopped
+                yield Report("check", error=str(error), data=ERROR_DATA)
 
 
 def _run(settings: Settings, repo: str | None, worker: Worker, draw_map: bool) -> Report:
     from parity_cli.checking.report import check_report
-    from parity_cli.checking.requests import check_request, time_limit
+    from parity_cli.checking.requests import check_request, is_live, time_limit
 
-    request = replace(check_request(settings, repo), draw_map=draw_map)
+    # A recording refuses a batch. For live code it is read here, since its remarks belong in the report.
+    request = check_request(structs.replace(settings, batch=()) if is_live(settings, repo) else settings, repo)
+    batch = None
+    if settings.batch:
+        from parity_cli.checking.batches import read_batch
+
+        batch = read_batch(settings.batch, request.reference.interface, settings.field)
+        request = replace(request, sweep=replace(request.sweep, batches=batch.cases))
     import parity_cli.reports.publish  # noqa: F401  (now, while the worker is still importing torch)
 
-    result = worker.ask(request, time_limit(settings))
+    result = worker.ask(replace(request, draw_map=draw_map), time_limit(settings))
+    result = batch.remarked(result) if batch else result
     return replace(check_report("check", result, request.adapter), strict=settings.strict)

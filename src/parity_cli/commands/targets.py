@@ -1,5 +1,8 @@
 """`parity targets`."""
 
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import click
@@ -8,65 +11,85 @@ from parity_cli import flags
 from parity_cli.checking.provenance import origin_data, origin_text
 from parity_cli.checking.requests import time_limit
 from parity_cli.checking.run import settings_from
-from parity_cli.reports.model import Report, Table
+from parity_cli.reports.model import Facts, Report, Table
+from parity_cli.settings import Settings
 from parity_cli.upstream import Upstream, open_upstream
 from parity_cli.verdict import VerdictCommand
-from parity_cli.worker import start_worker
+from parity_cli.worker import Worker, start_worker
 from parity_harness.channel import Stopped
+from parity_harness.interface import Interface
 from parity_harness.origin import Project
 from parity_harness.request import Live, Probe
 from parity_harness.targets import PROJECTS, offered, project_of, short_name
 from parity_stubs.errors import ParityError
 
 
+@dataclass(frozen=True)
+class _Offer:
+    """`reason` says why the target cannot be checked."""
+
+    name: str
+    function: str | None = None
+    options: tuple[str, ...] = ()
+    reason: str | None = None
+
+
 @click.command("targets", cls=VerdictCommand, error_data={"targets": []})
-@flags.together(flags.live_upstream, flags.worker)
+@flags.live_upstream
 @click.option("--target", metavar="PROJECT", help="prime-rl or verl. A folder, wheel or repository shows which it is.")
+@flags.together(flags.only, flags.worker)
 def command(**given: Any) -> Report:
     """List what an upstream revision offers to check, and why any of it cannot be checked."""
     settings, repo = settings_from(given)[0], given["upstream_repo"]
-
-    def opened(project: Project) -> Upstream:
-        where = {
-            "rev": settings.upstream_rev,
-            "path": settings.upstream_path,
-            "configured_repo": settings.upstream_repo,
-        }
-        return open_upstream(project, repo=repo, **where)
-
+    named = given["target"] or not (repo or settings.upstream_path)
     with start_worker(settings.python, given["log"]) as worker:
-        named = given["target"] or not (repo or settings.upstream_path)
-        for project in [project_of(settings.target)] if named else PROJECTS.values():
-            if (upstream := opened(project)).tree.find(project.module):
-                break
-        else:
-            raise ParityError(f"{upstream.origin.location} holds no loss file of {' or '.join(PROJECTS)}.")
-        offers = offered(project, upstream.tree)
-        targets: list[dict[str, Any]] = []
-        for name, read in offers.items():
-            unique = [short_name(other) for other in offers].count(short_name(name)) == 1
-            entry: dict[str, Any] = {"name": short_name(name) if unique else name, "options": [], "reason": None}
-            try:
-                interface = read()
-                entry |= {"function": interface.function, "options": [option.name for option in interface.options]}
-                worker.ask(
-                    Probe(Live(upstream.origin, interface, upstream.tree)), time_limit(settings), f"Trying {name}"
-                )
-            except Stopped:
-                raise
-            except ParityError as error:
-                entry["reason"] = str(error)
-            targets.append(entry | {"checkable": entry["reason"] is None})
-
-    usable = [(entry["name"], ", ".join(entry["options"]) or "-") for entry in targets if entry["checkable"]]
-    others = [(entry["name"], entry["reason"]) for entry in targets if not entry["checkable"]]
+        upstream = _open(settings, repo, [project_of(settings.target)] if named else [*PROJECTS.values()])
+        offers = offered(PROJECTS[upstream.origin.project], upstream.tree)
+        spellings = Counter(map(short_name, offers))
+        targets = [
+            _tried(short_name(name) if spellings[short_name(name)] == 1 else name, read, upstream, worker, settings)
+            for name, read in offers.items()
+        ]
+    usable = [(target.name, ", ".join(target.options) or "-") for target in targets if target.reason is None]
+    others = [(target.name, target.reason.splitlines()[0]) for target in targets if target.reason]
+    tables = ((("target", "options"), usable), (("cannot be checked", "why"), others))
     return Report(
         "targets",
-        title=f"{len(usable)} of {len(targets)} targets can be checked in {origin_text(upstream.origin)}",
+        title=f"{len(usable)} of {len(targets)} targets can be checked",
         blocks=[
-            Table(header, rows, labels=2)
-            for header, rows in ((("target", "options"), usable), (("cannot be checked", "why"), others))
-            if rows
+            *(Table(header, rows, labels=2) for header, rows in tables if rows),
+            Facts([("Upstream", origin_text(upstream.origin))]),
         ],
-        data={"upstream": origin_data(upstream.origin), "targets": targets},
+        data={
+            "upstream": origin_data(upstream.origin),
+            "targets": [{**asdict(target), "checkable": target.reason is None} for target in targets],
+        },
     )
+
+
+def _open(settings: Settings, repo: str | None, projects: Sequence[Project]) -> Upstream:
+    """Open the source as the first of `projects` that it turns out to be."""
+    for project in projects:
+        upstream = open_upstream(
+            project,
+            rev=settings.upstream_rev,
+            path=settings.upstream_path,
+            repo=repo,
+            configured_repo=settings.upstream_repo,
+        )
+        if upstream.tree.find(project.module):
+            return upstream
+    raise ParityError(f"{upstream.origin.location} has no module {' or '.join(each.module for each in projects)}.")
+
+
+def _tried(name: str, read: Callable[[], Interface], upstream: Upstream, worker: Worker, settings: Settings) -> _Offer:
+    offer = _Offer(name)
+    try:
+        interface = read()
+        offer = _Offer(name, interface.function, tuple(option.name for option in interface.options))
+        worker.ask(Probe(Live(upstream.origin, interface, upstream.tree)), time_limit(settings), f"Trying {name}")
+    except Stopped:
+        raise
+    except ParityError as error:
+        return replace(offer, reason=str(error))
+    return offer

@@ -2,64 +2,110 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
-from parity_harness.interface import Interface
+from parity_harness.interface import Field, Interface
 from parity_harness.result import Diffed, Finding
 from parity_stubs.option import Option
+
+Kind = Literal["input", "option", "default", "bounds", "metric", "result", "hazard", "unchecked"]
 
 
 @dataclass(frozen=True)
 class Change:
-    """`kind` is input, option, default, bounds, metric or hazard."""
+    """Changes that share a `heading`, such as "Options added", are shown on one line."""
 
-    kind: str
-    message: str
+    kind: Kind
+    heading: str
+    item: str
 
-
-def interface_changes(before: Interface, after: Interface) -> Iterator[Change]:
-    old, new = ({field.name: field for field in side.fields} for side in (before, after))
-    added = [name for name in new if name not in old]
-    for name in (name for name in old if name not in new):
-        if twin := next((other for other in added if new[other].role == old[name].role), None):
-            added.remove(twin)
-        yield Change("input", f"input {name} is renamed to {twin}" if twin else f"input {name} is removed")
-    for name in added:
-        yield Change("input", f"input {name} is added ({'optional' if new[name].optional else 'required'})")
-    for name in (name for name in old if name in new and old[name].optional != new[name].optional):
-        yield Change("input", f"input {name} is now {'optional' if new[name].optional else 'required'}")
-    for text in (text for text in after.unchecked if text not in before.unchecked):
-        yield Change("input", f"new, and not compared: {text}")
-    yield from _option_changes(*({option.name: option for option in side.options} for side in (before, after)))
+    @property
+    def message(self) -> str:
+        return f"{self.heading}: {self.item}"
 
 
-def observed_changes(result: Diffed) -> Iterator[Change]:
-    for what, names in (("added", result.metrics_added), ("removed", result.metrics_removed)):
-        yield from (Change("metric", f"metric {name} is {what}") for name in names)
-    yield from (Change("metric", f"metric {name} has changed") for name in result.metrics_changed)
-    yield from (Change("hazard", f"hazard {text}") for text in result.hazards_changed)
+def changes_between(before: Interface, after: Interface, result: Diffed) -> tuple[Change, ...]:
+    return (
+        *_input_changes(*({field.name: field for field in side.fields} for side in (before, after))),
+        *_option_changes(*({option.name: option for option in side.options} for side in (before, after))),
+        *_newly_unchecked(before, after),
+        *(Change("result", "Returns", text) for text in result.compared.warnings),
+        *(Change("metric", "Metrics added", name) for name in result.metrics_added),
+        *(Change("metric", "Metrics removed", name) for name in result.metrics_removed),
+        *(Change("metric", "Metrics changed", name) for name in result.metrics_changed),
+        *(Change("hazard", "Hazard changed", text) for text in result.hazards_changed),
+    )
+
+
+def grouped(changes: Iterable[Change]) -> list[tuple[str, str]]:
+    """Return one labelled line for each heading."""
+    items: dict[str, list[str]] = {}
+    for change in changes:
+        items.setdefault(change.heading, []).append(change.item)
+    return [(heading, _joined(listed)) for heading, listed in items.items()]
 
 
 def in_terms_of(finding: Finding, before: str, after: str) -> Finding:
     """Reword a finding, whose two sides are here both upstream."""
+    words = {"upstream's compute_loss": "compute_loss", "upstream": before, "the adapter": after}
 
     def reworded(text: str) -> str:
-        text = text.replace("The adapter", after).replace("upstream's compute_loss", "compute_loss")
-        return text.replace("upstream", before)
+        return re.sub("|".join(words), lambda match: words[match[0].lower()], text, flags=re.IGNORECASE)
 
     cause = finding.cause and replace(finding.cause, text=reworded(finding.cause.text))
     return replace(finding, message=reworded(finding.message), cause=cause)
 
 
+def _joined(items: Sequence[str]) -> str:
+    return ("; " if any(", " in item for item in items) else ", ").join(items)
+
+
+def _input_changes(old: dict[str, Field], new: dict[str, Field]) -> Iterator[Change]:
+    def need(name: str) -> str:
+        return f"{name} ({'optional' if new[name].optional else 'required'})"
+
+    added = [name for name in new if name not in old]
+    for name, field in old.items():
+        if name in new:
+            if field.optional != new[name].optional:
+                yield Change("input", "Inputs changed", need(name))
+        elif twin := next((other for other in added if new[other].role == field.role), None):
+            added.remove(twin)
+            yield Change("input", "Inputs renamed", f"{name} -> {twin}")
+        else:
+            yield Change("input", "Inputs removed", name)
+    yield from (Change("input", "Inputs added", need(name)) for name in added)
+
+
 def _option_changes(old: dict[str, Option], new: dict[str, Option]) -> Iterator[Change]:
-    yield from (Change("option", f"option {name} is removed") for name in old if name not in new)
+    yield from (Change("option", "Options removed", name) for name in old if name not in new)
     for name, option in new.items():
         if name not in old:
-            yield Change("option", f"option {name} is added (default {option.default!r})")
+            yield Change("option", "Options added", f"{name} = {_default(option)}")
             continue
-        if old[name].default != option.default:
-            yield Change("default", f"default of {name}: {old[name].default!r} -> {option.default!r}")
-        was, now = (item.bounds or ", ".join(map(str, item.choices)) or "any" for item in (old[name], option))
-        if was != now:
-            yield Change("bounds", f"allowed values of {name}: {was} -> {now}")
+        if old[name].default != option.default or old[name].unread != option.unread:
+            yield Change("default", "Defaults changed", f"{name} {_default(old[name])} -> {_default(option)}")
+        if allowed := _allowed(old[name], option):
+            yield Change("bounds", "Allowed values changed", f"{name} {allowed}")
+
+
+def _default(option: Option) -> str:
+    return option.unread or ("(no default)" if option.required else repr(option.default))
+
+
+def _allowed(old: Option, new: Option) -> str:
+    if old.choices and new.choices:
+        gained = [f"gains {choice!r}" for choice in new.choices if choice not in old.choices]
+        return ", ".join([*gained, *(f"loses {choice!r}" for choice in old.choices if choice not in new.choices)])
+    was, now = (option.bounds or " or ".join(map(repr, option.choices)) or "any" for option in (old, new))
+    return f"({was}) -> ({now})" if was != now else ""
+
+
+def _newly_unchecked(before: Interface, after: Interface) -> Iterator[Change]:
+    """An entry is new if it names something new. The name of the config class does not count."""
+    known = {*re.findall(r"\w+", " ".join(before.unchecked)), (after.config or "").partition(":")[2]}
+    new = (text for text in after.unchecked if not known.issuperset(re.findall(r"\w+", text)))
+    yield from (Change("unchecked", "New, and not compared", text) for text in new)

@@ -2,26 +2,46 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from parity_cli.progress import Progress
 from parity_cli.reports.safe_text import redact
 from parity_cli.upstream.objects import Commit, Objects, Unreadable
 from parity_cli.upstream.repository import Repository
+from parity_harness.interface import Interface
 from parity_harness.origin import Origin
 from parity_harness.request import Live
 from parity_harness.targets import project_of, read_interface
 from parity_stubs.errors import ParityError
 from parity_stubs.fingerprint import fingerprint
 from parity_stubs.syntax import find_module
-from parity_stubs.tree import Tree
+from parity_stubs.tree import Files, Tree
+
+
+@dataclass(frozen=True)
+class Span:
+    """The range `start..end`, as the user named its ends."""
+
+    start: str
+    end: str
+
+    @classmethod
+    def parse(cls, text: str) -> Span:
+        start, dots, end = text.partition("..")
+        if not (start and dots) or end.startswith("."):
+            raise ParityError(f"A range is REV_A..REV_B, such as v0.6.0..main, not {text!r}.")
+        return cls(start, end or "HEAD")
+
+    def __str__(self) -> str:
+        return f"{self.start}..{self.end}"
 
 
 @dataclass(frozen=True)
 class Stretch:
     """Commits in a row with one state: the source that runs, and its options. `state` is the reason if it has none.
 
-    `is_fork_point` marks the commit where B's line of history starts, when that is not A.
+    Stretches of equal state share one object. `is_fork_point` marks where B's line starts, when that is not A.
     """
 
     commits: tuple[Commit, ...]
@@ -29,35 +49,75 @@ class Stretch:
     is_fork_point: bool = False
 
 
-def stretches(repository: Repository, start: str, end: str, target: str, show: Progress) -> list[Stretch]:
+def stretches(
+    repository: Repository, span: Span, target: str, show: Progress, *, per_task: bool = False
+) -> list[Stretch]:
     project = project_of(target)
 
     def walk(objects: Objects, shas: list[str]) -> list[Stretch]:
-        first, commits = objects.log("-1", shas[0]), objects.log(shas[1], f"^{shas[0]}")
-        if not commits and shas[0] != shas[1]:
-            raise ParityError(f"{end} is older than {start}. Write the range as {end}..{start}.")
-        parent = objects.log("-1", f"{commits[0].sha}^") if commits and objects.commit(f"{commits[0].sha}^") else []
-        fork = [] if parent == first else parent
+        commits, fork_point = _line(objects, span, *shas)
         states: dict[str, Live | str] = {}
-        runs: list[tuple[str, list[Commit]]] = []
-        for number, commit in enumerate([*first, *fork, *commits]):
+        runs: list[tuple[Live | str, list[Commit]]] = []
+        watched: _Watched | None = None
+        for number, commit in enumerate(commits):
             show("Reading commits", number, len(commits))
-            tree = Tree(objects.files(commit.sha), project.package)
-            try:
-                interface = read_interface(target, tree)
-                module = find_module(tree, project.module)
-                assert module is not None
-                key = repr((fingerprint(tree, module, interface.function), interface.fields, interface.options))
-                if key not in states:
-                    origin = Origin(project.name, "git", redact(repository.location), None, commit.sha)
-                    states[key] = Live(origin, interface, tree.snapshot())
-            except Unreadable:
-                raise
-            except ParityError as error:
-                key = states[str(error)] = str(error)
-            if not runs or runs[-1][0] != key:
-                runs.append((key, []))
+            files = objects.files(commit.sha)
+            if watched is None or not watched.would_see_the_same(files):
+                watched = _Watched(files)
+                try:
+                    interface, code = _read_state(Tree(watched, project.package), target, per_task)
+                    if (key := repr((code, interface.fields, interface.options))) not in states:
+                        origin = Origin(project.name, "git", redact(repository.location), None, commit.sha)
+                        states[key] = Live(origin, interface, Tree(files, project.package).snapshot())
+                    state = states[key]
+                except Unreadable:
+                    raise
+                except ParityError as error:
+                    state, watched = states.setdefault(str(error), str(error)), None
+            if not runs or runs[-1][0] is not state or commit == fork_point:
+                runs.append((state, []))
             runs[-1][1].append(commit)
-        return [Stretch(tuple(run), states[key], run[:1] == fork) for key, run in runs]
+        return [Stretch(tuple(run), state, run[0] == fork_point) for state, run in runs]
 
-    return repository.visit([start, end], walk, history=True)
+    return repository.visit([span.start, span.end], walk, history=True)
+
+
+def _line(objects: Objects, span: Span, start: str, end: str) -> tuple[list[Commit], Commit | None]:
+    """Return A and the commits that lead to B. If those branch off elsewhere than at A, that commit comes second."""
+    first, later = objects.log("-1", start), objects.log(end, f"^{start}")
+    if not later and start != end:
+        raise ParityError(f"{span.end} is older than {span.start}. Write the range as {span.end}..{span.start}.")
+    parent = objects.commit(f"{later[0].sha}^") if later else start
+    if parent == start:
+        return [*first, *later], None
+    later = [*objects.log("-1", parent), *later] if parent else later
+    return [*first, *later], later[0]
+
+
+def _read_state(tree: Tree, target: str, per_task: bool) -> tuple[Interface, str]:
+    interface = read_interface(target, tree, per_task=per_task)
+    module = find_module(tree, project_of(target).module)
+    assert module is not None
+    return interface, fingerprint(tree, module, interface.function)
+
+
+@dataclass(frozen=True)
+class _Watched:
+    """Files that remember what was asked of them. Few commits change any answer, and only those need parsing."""
+
+    files: Files
+    contents: dict[str, bytes | None] = field(default_factory=dict)
+    folders: dict[str, Mapping[str, bool]] = field(default_factory=dict)
+
+    def read(self, path: str) -> bytes | None:
+        return self.contents.setdefault(path, self.files.read(path))
+
+    def entries(self, folder: str) -> Mapping[str, bool]:
+        return self.folders.setdefault(folder, self.files.entries(folder))
+
+    def would_see_the_same(self, other: Files) -> bool:
+        try:
+            same = all(other.read(path) == content for path, content in self.contents.items())
+        except ParityError:  # reading the state anew meets the same error, and reports it
+            return False
+        return same and all(other.entries(at) == seen for at, seen in self.folders.items())

@@ -1,0 +1,130 @@
+"""The report of a history."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from textwrap import shorten
+from typing import Any
+
+from parity_cli.drift.changes import grouped
+from parity_cli.drift.history import Standing, Step, distinct_states
+from parity_cli.drift.states import Span, Stretch
+from parity_cli.reports.model import Block, Facts, Message, Report, Table, Text
+from parity_cli.settings import Settings
+from parity_harness.request import Waiver
+
+_LINE = 160
+_SECTIONS = {
+    "changes": "Values or gradients change",
+    "metric_changes": "Metrics change, and values and gradients do not",
+    "other_changes": "Only the interface or a hazard changes",
+}
+
+
+@dataclass(frozen=True)
+class _Range:
+    first: str
+    last: str
+    commits: int
+
+    @classmethod
+    def of(cls, run: Sequence[Stretch]) -> _Range:
+        return cls(run[0].commits[0].sha, run[-1].commits[-1].sha, sum(len(stretch.commits) for stretch in run))
+
+    def __str__(self) -> str:
+        return self.first[:9] + f" to {self.last[:9]} ({self.commits:,} commits)" * (self.commits > 1)
+
+
+def history_report(
+    settings: Settings, span: Span, stretches: Sequence[Stretch], steps: Sequence[Step], standings: Sequence[Standing]
+) -> Report:
+    """`standings` has one entry for each stretch, or none if no adapter was given."""
+    own = [step for step in steps if not step.stretch.is_fork_point]
+    sections = {key: [step for step in own if _section_of(step) == key] for key in _SECTIONS}
+    broken = [(_Range.of([stretch]), stretch.state) for stretch in stretches if isinstance(stretch.state, str)]
+    runs = list(_runs(stretches, standings))
+    commits, states, count = _Range.of(stretches).commits, len(distinct_states(stretches)), len(sections["changes"])
+    blocks: list[Block] = [_section(_SECTIONS[key], listed) for key, listed in sections.items() if listed]
+    if own:
+        blocks.append(Text(f"For one commit in full: parity diff COMMIT^ COMMIT --target {settings.target}"))
+    waivers = [Waiver(item.quantity, item.reason, item.min, item.max) for item in settings.waivers if standings]
+    if standings:
+        rows = [(str(where), f"{result}: {reason}" if reason else result) for where, result, reason in runs]
+        facts = [("Waived", f"{waiver}: {waiver.reason}") for waiver in waivers]
+        facts += [(f"Not checked at {span.end}", text) for text in standings[-1].unchecked]
+        blocks += [Table(("commits", settings.adapter or ""), rows, labels=2), *([Facts(facts)] if facts else [])]
+    failure = f"{settings.adapter} does not match at {span.end}. `parity check --upstream-rev {span.end}` says why."
+    return Report(
+        "history",
+        title=f"{settings.target} over {span}: {_counted(commits, 'commit')}, {_counted(states, 'distinct state')}",
+        findings=[Message(failure)] if standings and standings[-1].result == "differs" else [],
+        warnings=[
+            *_fork_warnings(span, steps),
+            *(Message(f"{where} cannot be loaded: {reason}") for where, reason in broken),
+        ],
+        blocks=blocks,
+        data={
+            "target": settings.target,
+            **{key: [_entry(step) for step in listed] for key, listed in sections.items()},
+            "unloadable": [{**asdict(where), "reason": reason} for where, reason in broken],
+            "stretches": [{**asdict(where), "result": result, "reason": why or None} for where, result, why in runs],
+            "waivers": [{"range": str(waiver), "reason": waiver.reason} for waiver in waivers],
+            "commits": commits,
+            "states": states,
+        },
+        closing=f"HISTORY: {_counted(count, 'change')} of value or gradient",
+    )
+
+
+def _section_of(step: Step) -> str:
+    if step.findings:
+        return "changes"
+    return "metric_changes" if any(change.kind == "metric" for change in step.changes) else "other_changes"
+
+
+def _runs(stretches: Sequence[Stretch], standings: Sequence[Standing]) -> Iterator[tuple[_Range, str, str]]:
+    """Join neighbours of equal standing. A commit that is off the line to B is no neighbour of any."""
+    lines = itertools.accumulate(stretch.is_fork_point for stretch in stretches)
+    keys = [(line, standing.result, standing.reason) for line, standing in zip(lines, standings, strict=False)]
+    for (_, result, reason), run in itertools.groupby(zip(keys, stretches, strict=False), key=lambda pair: pair[0]):
+        yield _Range.of([stretch for _, stretch in run]), result, reason
+
+
+def _fork_warnings(span: Span, steps: Sequence[Step]) -> Iterator[Message]:
+    """A's own branch may hold a change that B lacks. It is none of the range's commits, and must not go unsaid."""
+    for step in (step for step in steps if step.stretch.is_fork_point):
+        start = step.stretch.commits[0].sha[:9]
+        text = f"{span.start} is not on the line to {span.end}, which starts at {start}. Going from {span.start} to it:"
+        yield Message(text, [Text("\n".join(_what(step)))])
+
+
+def _what(step: Step) -> list[str]:
+    # A sweep that stops early has no count worth quoting.
+    said = [re.sub(r"(, in [\d,]+ of [\d,]+ cases)?\.$", "", finding.message) for finding in step.findings]
+    lines = [text[:1].upper() + text[1:] for text in dict.fromkeys(said)]
+    lines += [f"Consistent with: {finding.cause.text}" for finding in step.findings if finding.cause]
+    lines += [f"{heading}: {items}" for heading, items in grouped(step.changes)]
+    if step.since:
+        lines.append(f"Compared with {step.since.sha[:9]}: the change may lie in the unloadable commits between")
+    return lines
+
+
+def _section(title: str, steps: Sequence[Step]) -> Text:
+    lines = [f"{title}:"]
+    for step in steps:
+        commit = step.stretch.commits[0]
+        lines.append(f"  {commit.sha[:9]}  {commit.date}  {commit.subject}")
+        lines += [f"      {shorten(text, _LINE, placeholder=' ...')}" for text in _what(step)]
+    return Text("\n".join(lines))
+
+
+def _entry(step: Step) -> dict[str, Any]:
+    commit = step.stretch.commits[0]
+    return {"commit": commit.sha, "date": commit.date, "subject": commit.subject, "what": _what(step)}
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
