@@ -22,6 +22,8 @@ from parity_harness.waivers import waived
 
 # Past this share of the cheap allowance the full one is worked out, so that the largest share reported is a true one.
 _REFINE_ABOVE = 0.4
+# Where upstream itself needs more than this, the allowance has missed a source of rounding, and cannot be relied on.
+_UPSTREAM_SHARE = 0.5
 _SETTLING_ROUNDS = 3
 
 # hazard: upstream gives no finite answer. unclear: upstream's own rounding decides the case, so nothing can be said.
@@ -150,7 +152,9 @@ class Comparison:
     def _upstream_holds(self, outcome: Outcome, native: Observation, dtype: str) -> bool:
         """Tell whether upstream itself passes the check that the candidate failed."""
         if not outcome.check:
-            return not (outcome.judgment.is_numeric and self.judge(outcome, native, native).is_numeric)
+            conditioned = all(cell.mode == "conditioned" for cell in self.rules.pair(dtype))
+            own = self.judge(outcome, replace(native, edited=()), native).share
+            return not outcome.judgment.is_numeric or own <= (_UPSTREAM_SHARE if conditioned else 1.0)
         if self.live is None:  # a recording's sweep holds only the invariances that upstream kept
             return True
         if outcome.check not in self.upstream_breaks:

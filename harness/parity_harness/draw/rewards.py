@@ -73,7 +73,10 @@ def draw_case(rng: Rng, interface: Interface, regime: str, rows: int, width: int
     lengths = rng.integers(1, width + 1, (count, 1)) if rng.random() < 0.8 else np.full((count, 1), width)
     last = position == lengths - 1
     mask = (position < lengths) & ((rng.random((count, width)) < pick(rng, (1.0, 0.7))) | last)
-    scores = REGIMES[regime](rng, count) * np.where(task == 0, 1.0, magnitude(rng, 0.1, 10.0))
+    # float16 cannot hold the square of a small reward.
+    scores = REGIMES["graded" if (regime, dtype) == ("tiny_rewards", "float16") else regime](rng, count) * np.where(
+        task == 0, 1.0, magnitude(rng, 0.1, 10.0)
+    )
     rewards = scores[:, None] * last
     if regime == "dense":  # a per-token penalty, which a caller may leave on masked tokens too
         rewards = rewards + 0.3 * rng.standard_normal(mask.shape) * (mask | (rng.random() < 0.5))

@@ -72,7 +72,8 @@ class Evidence:
             return False
         dtype = "float32" if case.dtype == "float64" and (self.cast_down or outcome.as_float32) else case.dtype
         cells = _explaining_cells(self.comparison.target.op_class)
-        limits = bounds(cells, dtype, expected, (precise, precise))
+        # An option that the prediction sets out of reach must not raise the floor.
+        limits = bounds(cells, dtype, replace(expected, floor=outcome.expectation.floor), (precise, precise))
         if observed.gradient is None and precise.gradient is not None:
             observed = replace(observed, gradient=np.zeros_like(precise.gradient))
         return judge(observed, limits, self.comparison.target.ignored(case, precise.value)).kind is None

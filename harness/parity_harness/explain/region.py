@@ -49,7 +49,8 @@ def trust_region(evidence: Evidence) -> Cause | None:
         return None
     if trainer == sampler and not scan.differs(trainer + np.array([-1e-3, 1e-3]), sign).all():
         return Cause("region", "a trust region whose edge is inclusive (>= for >): a token exactly on it is dropped")
-    differences = [text for side in (sign, -sign) if (text := scan.describe(side))]
+    differences = [text for side in (sign, -sign) for text in scan.describe(side)]
+    differences = differences if len(differences) <= 2 else [*differences[:2], "the other sign differs too"]
     where = f"at inference probability {math.exp(sampler):.4g}, " + "; ".join(differences)
     return Cause("region", f"a different trust region: {where}" if differences else "a different trust region")
 
@@ -85,7 +86,7 @@ class _Scan:
         theirs, ours = (self._keeps(side, logprobs, advantage) for side in self.sides)
         return theirs != ours
 
-    def describe(self, advantage: float) -> str:
+    def describe(self, advantage: float) -> list[str]:
         parts = []
         for end, verb in ((1.0, "rises"), (1e-6 * math.exp(self.token[self.roles["sampler"].name]), "falls")):
             theirs, ours = (self._edge(side, advantage, end) for side in self.sides)
@@ -94,7 +95,7 @@ class _Scan:
                     f"with a {'positive' if advantage > 0 else 'negative'} advantage, a token whose probability {verb} "
                     f"is {ours} (upstream: {theirs})"
                 )
-        return "; ".join(parts)
+        return parts
 
     def _edge(self, side: Callable[[Case], Observation], advantage: float, end: float) -> str:
         start = low = math.exp(self.token[self.roles["sampler"].name])

@@ -17,6 +17,7 @@ _SIMPLE_LOGPROBS = (-1.0, -2.0, -0.5, -0.1, -5.0, -10.0, -30.0, 0.0)
 _SIMPLE_PAIRS = ((-1.0, -1.0), (-1.0, -2.0), (-2.0, -1.0), (-0.5, -1.0), (-0.1, -1.0), (-1.0, -0.1))
 _SIMPLE_NUMBERS = (1.0, -1.0, 0.0, 2.0, 0.5)
 _SIMPLE_FACTORS = (2.0, 0.5, 1.0, 0.0)
+_SIMPLE: dict[str, tuple[float, ...]] = {"weight": _SIMPLE_FACTORS, **dict.fromkeys(LOGPROBS, _SIMPLE_LOGPROBS)}
 _FEW = 12
 # A try costs one, and one more for each thousand elements.
 _BUDGET = 400
@@ -119,8 +120,7 @@ class Shrinker:
                 ):
                     break
         for field in (field for field in self.interface.present(self.case) if field.is_float):
-            simple = _SIMPLE_LOGPROBS if field.role in LOGPROBS else _SIMPLE_NUMBERS
-            simple = _SIMPLE_FACTORS if field.role == "weight" else simple
+            simple = _SIMPLE.get(field.role, _SIMPLE_NUMBERS)
             values = self.case.arrays[field.name]
             if values.size > 1 and len(np.unique(values)) > 1:
                 any(self._try(self._set(self.case, field, ..., new)) for new in simple[:3])

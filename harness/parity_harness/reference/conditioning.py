@@ -88,6 +88,10 @@ def by_differences(side: Side, case: Case, known: Expectation) -> Expectation:
             value_scale = value_scale + np.abs(far.value - near.value) / _STEP  # type: ignore[operator]
             if near.gradient is not None and far.gradient is not None:
                 gradient_scale = gradient_scale + np.abs(far.gradient - near.gradient) / _STEP
+    with _Unsaturated():
+        nudged = side.observe(replace(case, dtype="float64"))
+    if not nudged.trouble and nudged.gradient is not None and base.gradient is not None:
+        gradient_scale = gradient_scale + np.abs(nudged.gradient - base.gradient) / _STEP
     return replace(
         known,
         value_scale=np.fmax(known.value_scale, value_scale),
@@ -146,6 +150,18 @@ def _gradients(
     if output is None or not output.requires_grad:
         return [None] * len(leaves)
     return list(torch.autograd.grad(output.sum(), leaves, create_graph=create_graph, allow_unused=True))
+
+
+class _Unsaturated(TorchFunctionMode):
+    """Nudges each sigmoid and tanh. Their slope is worked out from the rounded result, which no input can show."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in ("sigmoid", "tanh"):
+            result.data.mul_(1 - _STEP)
+        return result
 
 
 class _Noise(TorchFunctionMode):

@@ -112,7 +112,8 @@ class Tracer(TorchFunctionMode):
 def _constants(code: CodeType, names: dict[str, Any]) -> Iterator[float]:
     """Yield the numbers that a function holds, or reads from its module."""
     for item in (*code.co_consts, *(names.get(name) for name in code.co_names)):
-        yield from (x for x in (item if type(item) in (tuple, frozenset) else (item,)) if type(x) in (int, float))
+        parts = item if isinstance(item, tuple | frozenset) else (item,)
+        yield from (part for part in parts if isinstance(part, int | float) and not isinstance(part, bool))
 
 
 def _caller() -> FrameType:

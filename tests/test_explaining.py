@@ -1,0 +1,162 @@
+"""What a user sees of a mismatch, and of a pass's strength, through the command."""
+
+import ast
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import upstreams
+from engine import spec
+from parity_harness.mutation import mutations
+from support import ROOT, parity
+
+EXAMPLE = ROOT / "examples" / "prime_rl" / "my_loss.py"
+
+
+@pytest.fixture(scope="module")
+def live(tmp_path_factory):
+    return ["--upstream-path", upstreams.prime_rl(tmp_path_factory.mktemp("explaining") / "upstream").path]
+
+
+def variant(*changes):
+    """Write the example adapter with some text replaced, and return its spec."""
+    text = EXAMPLE.read_text()
+    for old, new in changes:
+        assert old in text
+        text = text.replace(old, new)
+    Path("mine.py").write_text(text)
+    return "mine.py:loss_fn"
+
+
+def test_the_readme_shows_the_real_mismatch(live):
+    run = parity("check", *live, "--adapter", f"{EXAMPLE}:detached")
+
+    shown = (ROOT / "README.md").read_text().partition("\nMISMATCH")[2].partition("  Replay:")[0].splitlines()[1:]
+    assert run.code == 1
+    assert len(shown) > 6
+    assert "\n".join(shown) in run.stdout
+
+
+def test_a_counterexample_fails_until_the_adapter_is_mended(live):
+    adapter = variant(("* drift.exp())", "* drift.detach().exp())"))
+    (finding,) = parity("check", *live, "--adapter", adapter, "--seeds", 1).json["findings"]
+
+    assert (finding["judgment"], finding["tokens"], finding["cause_kind"]) == ("gradient_accuracy", 1, "detach")
+    assert parity("replay", finding["counterexample"]).code == 1
+    variant()
+    assert parity("replay", finding["counterexample"]).code == 0
+
+
+def test_two_faults_make_two_findings(engine, live):
+    Path("mine.py").write_text(
+        EXAMPLE.read_text()
+        .replace("terms = terms * inputs.loss_weights", "pass")
+        .replace("inputs.inference_logprobs\n", "inputs.inference_logprobs\n    drift = drift.clamp(min=-40.0)\n")
+    )
+    result = engine.check("mine.py:loss_fn", upstream_path=str(live[1]))
+
+    assert sorted(finding.cause.kind for finding in result.findings) == ["clamp", "weights"]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("two_sided_region", "with a negative advantage, a token whose probability rises is dropped past 0.2"),
+        ("log_ratio_clamped", "a clamp of the log-ratio at -20 and 20"),
+        ("thresholds_swapped", "dppo_mask_high and dppo_mask_low are swapped"),
+        ("mask_off_by_one", "loss_mask is read one position late"),
+        ("token_mean", "divided by the number of active tokens"),
+    ],
+)
+def test_a_cause_gives_its_particulars(engine, live, name, words):
+    (finding,) = engine.check(spec("open_set", name), upstream_path=str(live[1])).findings
+    assert words in finding.cause.text
+
+
+def test_where_no_cause_fits_only_the_place_is_given(live):
+    run = parity("check", *live, "--adapter", spec("open_set", "epsilon_in_ratio"))
+
+    assert run.json["findings"][0]["cause"] is None
+    assert "Consistent with" not in run.stdout
+    assert "The gradient differs at: log-ratio from" in run.stdout
+
+
+def test_the_edge_of_a_trust_region_is_located(engine, live):
+    adapter = variant(("moved <= high", "moved <= high + 1e-4"))
+    (finding,) = engine.check(adapter, upstream_path=str(live[1])).findings
+
+    assert "is dropped past 0.2001 (upstream: dropped past 0.2)" in finding.cause.text
+
+
+def test_a_decision_that_went_one_way_only_is_reported(live):
+    adapter = variant(("    moved = ", "    assert not (inputs.inference_logprobs > 0).any()\n    moved = "))
+    run = parity("check", *live, "--adapter", adapter, "--seeds", 1)
+
+    assert run.code == 0
+    assert re.search(r"seen both ways; one way only: gt at mine\.py:\d+ \(adapter\)", run.stdout)
+
+
+def test_the_page_maps_the_disagreement_and_needs_nothing_else(live):
+    parity("check", *live, "--adapter", spec("open_set", "two_sided_region"), "--seeds", 1, "--html", "page.html")
+
+    page = Path("page.html").read_text()
+    positive, negative = page.split("advantage -1")
+    cells = re.compile(r"<title>trainer ([\d.e-]+), inference ([\d.e-]+): both differ")
+    moves = [[float(t) - float(i) for t, i in cells.findall(half)] for half in (positive, negative)]
+    assert max(moves[0]) < -0.2 < 0.2 < min(moves[1])
+    assert not re.search(r"<script|src=|href=|url\(", page)
+
+
+def test_an_audit_lists_survivors_and_code_that_never_ran(live):
+    Path("mine.py").write_text(
+        textwrap.dedent(
+            """\
+            from prime_rl.trainer.rl.loss import LossOutputs
+
+            def nll(inputs, smoothing=0):
+                terms = -inputs.trainer_logprobs
+                if smoothing:
+                    terms = terms + smoothing * 2.5
+                if inputs.loss_weights is not None:
+                    terms = terms * inputs.loss_weights.detach()
+                return LossOutputs(terms[inputs.loss_mask].sum(), {})
+            """
+        )
+    )
+    before = Path("mine.py").read_bytes()
+    run = parity("audit", *live, "--target", "prime-rl:ce", "--adapter", "mine.py:nll", "--seeds", 1)
+
+    mutants = run.json["mutants"]
+    assert run.code == 0
+    assert [(m["line"], m["change"]) for m in mutants["survivors"]] == [
+        (8, "inputs.loss_weights.detach()  ->  inputs.loss_weights")
+    ]
+    assert mutants["killed"] == mutants["total"] - 1 > 5
+    assert {m["line"] for m in mutants["not_run"]} == {6}
+    assert Path("mine.py").read_bytes() == before
+
+
+def test_an_audit_first_proves_the_adapter(live):
+    run = parity("audit", *live, "--adapter", f"{EXAMPLE}:detached", "--seeds", 1)
+
+    assert (run.code, run.json["mutants"]) == (1, {"total": 0, "killed": 0})
+
+
+def test_the_bundled_adapter_leaves_only_equivalent_survivors(live):
+    mutants = parity("audit", *live).json["mutants"]
+
+    assert mutants["total"] >= 50
+    for change in (mutant["change"] for mutant in mutants["survivors"]):
+        # A detach of what feeds only a comparison, or the temperature of the DPO channel, which is switched off.
+        assert "detach()" in change or change == "0.1  ->  0.101"
+
+
+def test_each_mutation_changes_one_place_and_compiles():
+    module = ast.parse("def f(x: int = 3):\n    assert x > 1\n    return -x.exp() * 2 if x > 0 else x.sum()\n")
+    mutated = [ast.unparse(mutation.applied_to(module)) for mutation in mutations(module)]
+
+    assert len(set(mutated)) == len(mutated) == 14
+    assert ast.unparse(module) not in mutated
+    assert all("assert x > 1" in text and compile(text, "", "exec") for text in mutated)
