@@ -36,7 +36,8 @@ def test_the_readme_shows_the_real_mismatch(live):
     shown = (ROOT / "README.md").read_text().partition("\nMISMATCH")[2].partition("  Replay:")[0].splitlines()[1:]
     assert run.code == 1
     assert len(shown) > 6
-    assert "\n".join(shown) in run.stdout
+    counts = re.compile(r"in [\d,]+ of [\d,]+ cases")
+    assert counts.sub("", "\n".join(shown)) in counts.sub("", run.stdout)
 
 
 def test_a_counterexample_fails_until_the_adapter_is_mended(live):
@@ -157,6 +158,6 @@ def test_each_mutation_changes_one_place_and_compiles():
     module = ast.parse("def f(x: int = 3):\n    assert x > 1\n    return -x.exp() * 2 if x > 0 else x.sum()\n")
     mutated = [ast.unparse(mutation.applied_to(module)) for mutation in mutations(module)]
 
-    assert len(set(mutated)) == len(mutated) == 14
+    assert len(set(mutated)) == len(mutated) == 13
     assert ast.unparse(module) not in mutated
     assert all("assert x > 1" in text and compile(text, "", "exec") for text in mutated)

@@ -69,7 +69,8 @@ class Explainer:
             evidence = Evidence(self.comparison, smallest, sample[1:], self._matches(), self.tally.cast_down)
             if cause := STATE if self._is_unsteady(smallest) else find_cause(evidence):
                 yield self._finding(smallest, cause, find_region(evidence), History())
-                return
+                failures = [outcome for outcome in failures if self._lacks_what_it_needs(outcome.case, smallest.case)]
+                continue
             # What still fails without the options and inputs that the smallest case needs has another cause.
             stripped = [self._stripped(outcome, smallest.case) for outcome in sample]
             own = [outcome for outcome, rest in zip(sample[1:], stripped[1:], strict=True) if rest is None]
@@ -121,6 +122,14 @@ class Explainer:
         shrinker = Shrinker(comparison.target.interface, start, still_fails, self.pinned)
         shrinker.budget = _STATE_BUDGET if fresh else shrinker.budget
         return shrinker.shrink(comparison.rules.dtypes)
+
+    def _lacks_what_it_needs(self, case: Case, smallest: Case) -> bool:
+        """Tell whether `case` has none of the options or optional inputs without which the smallest case passes."""
+        if self.comparison.live is None:
+            return False
+        if smallest.options.keys() - set(self.pinned):
+            return not case.options.keys() - set(self.pinned)
+        return bool(smallest.arrays.keys() - case.arrays.keys())
 
     def _stripped(self, outcome: Outcome, like: Case | None) -> Outcome | None:
         """Drop the optional parts that `like` has, or all of them. Return the outcome if it fails even so."""

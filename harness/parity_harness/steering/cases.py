@@ -78,13 +78,15 @@ class Steering:
     def _at_constants(self, constants: Sequence[float]) -> Iterator[Case]:
         """Reach what no line does: a condition on the whole sequence, on a length, or in plain Python."""
         interface, base = self.target.interface, self._bases()[0]
-        groups = []
+        groups, advantage = [], interface.by_role.get("advantage")
         for constant, line in itertools.product(constants, self._lines([base])):
             sizes = [constant, abs(math.log(constant))] if line.field.role in LOGPROBS else [constant]
             origins = [0.0, base[line.field.name]] if line.field.role in LOGPROBS and not line.follower else [0.0]
             for size, origin, sign in itertools.product(sizes, origins, (-1, 1)):
                 for factors in ((1.0, 1.001, 1.05, 2.0), (0.999, 0.5)):
-                    groups.append(line.at(origin + sign * size * np.array(factors)))
+                    groups.append(group := line.at(origin + sign * size * np.array(factors)))
+                    if advantage and line.field != advantage:  # one sign or the other is inside the trust region
+                        group[advantage.name][1::2] *= -1
         # A whole number among the constants may be a count of tokens that has to be passed as well.
         counts = [int(c) + 1 for c in constants if c % 1 == 0 and 4 < c <= _MAX_TILED and interface.policy]
         for case in self._settled(groups, {}, ("float32",)):

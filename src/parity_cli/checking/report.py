@@ -114,7 +114,7 @@ def _hazards(hazards: dict[str, str]) -> str:
 def _strayed(result: Compared, adapter: AdapterRequest) -> Iterator[str]:
     file = Path(result.candidate_file)
     by_name = adapter.named and not adapter.spec.partition(":")[0].endswith(".py")
-    if by_name and Path(adapter.roots[0]) != Path.cwd() and not any(map(file.is_relative_to, adapter.roots)):
+    if by_name and Path(adapter.roots[0]) != Path.cwd() and not file.is_relative_to(adapter.roots[0]):
         yield f"The adapter is not under {adapter.roots[0]}. It was found at {file}: make sure that is the one."
 
 
