@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from parity_harness.case import Case, Note
 from parity_harness.comparison import Comparison, Outcome
@@ -14,16 +11,16 @@ from parity_harness.contract.model import INVARIANCES
 from parity_harness.explain import wording
 from parity_harness.explain.causes import STATE, find_cause, find_region
 from parity_harness.explain.evidence import Evidence
+from parity_harness.explain.samples import SAMPLE_SIZE, Sampler
 from parity_harness.explain.shrink import Shrinker
 from parity_harness.explain.state import History, find_history, on_fresh_adapter
 from parity_harness.origin import Origin
 from parity_harness.result import Cause, Example, Finding
 from parity_harness.stored import Answer, Counterexample
-from parity_harness.sweep import Tally
+from parity_harness.tally import Tally
 
 _GROUPS: tuple[tuple[str, ...], ...] = (("raises", "shape"), ("edits",), ("off_graph",), ("value", "gradient", "both"))
-_RANK = {"float32": 0, "float64": 1}  # the trainer's own dtype makes the best example
-_SAMPLE, _ROUNDS, _STATE_BUDGET, _LONG = 10, 3, 40, 300
+_ROUNDS, _STATE_BUDGET, _LONG = 3, 40, 300
 
 
 @dataclass(frozen=True)
@@ -43,10 +40,13 @@ class Explainer:
         found: dict[object, Finding] = {}
         for check, kinds in groups:
             failures = [o for o in self.tally.failures if o.check == check and o.judgment.kind in kinds]
-            new = {_identity(finding): finding for finding in reversed(list(self._explain(failures)))}
-            for key, finding in reversed(new.items()):
-                count = sum(self.tally.failed[check, kind] for kind in kinds) if len(new) == 1 else 0
-                found.setdefault(key, replace(finding, message=finding.message + self._share(count, check) + "."))
+            new: dict[object, Finding] = {}
+            for finding in self._explain(failures):
+                new.setdefault(_identity(finding), finding)
+            count = sum(n for (failed, kind, _), n in self.tally.failed.items() if failed == check and kind in kinds)
+            share = self._share(count, check) if len(new) == 1 else ""
+            for key, finding in new.items():
+                found.setdefault(key, replace(finding, message=f"{finding.message}{share}."))
         return list(found.values())
 
     def crash(self, note: Note, outcome: Outcome | None) -> Finding:
@@ -55,55 +55,28 @@ class Explainer:
         return Finding("trainer_call", note.message, counterexample=counterexample)
 
     def _explain(self, failures: Sequence[Outcome]) -> Iterator[Finding]:
+        sampler = Sampler(self.comparison, self.pinned)
         for _ in range(_ROUNDS):
-            sample = self._sample(failures)
-            if not sample:
+            if not (sample := sampler.sample(failures)):
                 return
-            first = sample[0]
+            first, *others = sample
             if on_fresh_adapter(self.comparison, History(), first.case, first.check).status != "fail":
                 yield self._state(first)
                 return
             smallest = self._shrink(first, History(), fresh=False)
             confirmed = on_fresh_adapter(self.comparison, History(), smallest.case, smallest.check)
             smallest = confirmed if confirmed.status == "fail" else first
-            evidence = Evidence(self.comparison, smallest, sample[1:], self._matches(), self.tally.cast_down)
+            evidence = Evidence(self.comparison, smallest, others, self._matches(), self.tally.cast_down)
             if cause := STATE if self._is_unsteady(smallest) else find_cause(evidence):
-                yield self._finding(smallest, cause, find_region(evidence), History())
-                failures = [outcome for outcome in failures if self._lacks_what_it_needs(outcome.case, smallest.case)]
-                continue
-            # What still fails without the options and inputs that the smallest case needs has another cause.
-            stripped = [self._stripped(outcome, smallest.case) for outcome in sample]
-            own = [outcome for outcome, rest in zip(sample[1:], stripped[1:], strict=True) if rest is None]
-            evidence = replace(evidence, failures=own)
-            cause = find_cause(evidence) if len(own) < len(sample) - 1 else self._cause_in_plain(evidence)
+                failures = sampler.beyond_reach(failures, smallest.case)
+            elif needs := sampler.extras(smallest.case):  # what still fails without those has another cause
+                rests = [sampler.without(outcome, needs) for outcome in others]
+                failures = list(filter(None, rests))
+                evidence = replace(evidence, failures=[o for o, rest in zip(others, rests, strict=True) if not rest])
+                cause = find_cause(evidence) if failures else None
+            else:
+                failures, cause = [], _cause_in_plain(sampler, evidence)
             yield self._finding(smallest, cause, find_region(evidence), History())
-            failures = [rest for rest in stripped if rest is not None]
-
-    def _sample(self, failures: Sequence[Outcome]) -> list[Outcome]:
-        """Return the smallest failure of the commonest kind, then a spread of others, each confirmed."""
-        if not failures:
-            return []
-        commonest = Counter(outcome.judgment.kind for outcome in failures).most_common(1)[0][0]
-        ranked = sorted(failures, key=lambda o: (_RANK.get(o.case.dtype, 2), o.judgment.kind != commonest, o.case.size))
-        smallest = next((seen for o in ranked if (seen := self.comparison.examine(o)).status == "fail"), None)
-        if smallest is None:  # a second look needs a second call, which an adapter with state may answer differently
-            return ranked[:1]
-        # Packed cases hide their sequences, and steered ones sit on the adapter's own thresholds: both blur a test.
-        plain = [o for o in failures if o.case.regime not in ("packed", "steered")] or failures
-        precise = [o for o in plain if o.case.dtype in _RANK] or plain
-        short = [o for o in precise if o.case.size <= 40 * max(smallest.case.size, 8)]
-        spread = [short[at] for at in np.unique(np.linspace(0, len(short) - 1, _SAMPLE).astype(int))] if short else []
-        others = [self._sharpest(outcome) for outcome in spread]
-        return [smallest, *(o for o in others if o.status == "fail" and o.check == smallest.check)]
-
-    def _sharpest(self, outcome: Outcome) -> Outcome:
-        """Confirm a failure, in float64 if it shows there, where a wrong cause has the least room to fit."""
-        comparison = self.comparison
-        if comparison.live and outcome.case.dtype != "float64" and "float64" in comparison.rules.dtypes:
-            precise = comparison.evaluate(replace(outcome.case, dtype="float64"), outcome.check)
-            if precise.status == "fail":
-                return precise
-        return comparison.examine(outcome)
 
     def _shrink(self, start: Outcome, history: History, *, fresh: bool) -> Outcome:
         comparison = self.comparison
@@ -122,45 +95,6 @@ class Explainer:
         shrinker = Shrinker(comparison.target.interface, start, still_fails, self.pinned)
         shrinker.budget = _STATE_BUDGET if fresh else shrinker.budget
         return shrinker.shrink(comparison.rules.dtypes)
-
-    def _lacks_what_it_needs(self, case: Case, smallest: Case) -> bool:
-        """Tell whether `case` has none of the options or optional inputs without which the smallest case passes."""
-        if self.comparison.live is None:
-            return False
-        if smallest.options.keys() - set(self.pinned):
-            return not case.options.keys() - set(self.pinned)
-        return bool(smallest.arrays.keys() - case.arrays.keys())
-
-    def _stripped(self, outcome: Outcome, like: Case | None) -> Outcome | None:
-        """Drop the optional parts that `like` has, or all of them. Return the outcome if it fails even so."""
-        case, interface = outcome.case, self.comparison.target.interface
-        like = like or case
-        needed = {*self.pinned, *(option.name for option in interface.options if option.required)}
-        options = like.options.keys() - needed
-        fields = {field.name for field in interface.present(like) if field.optional}
-        if self.comparison.live is None or not (options or fields):
-            return None
-        rest = replace(
-            case,
-            arrays={name: array for name, array in case.arrays.items() if name not in fields},
-            options={name: value for name, value in case.options.items() if name not in options},
-        )
-        result = self.comparison.evaluate(rest, outcome.check)
-        return result if result.status == "fail" and result.check == outcome.check else None
-
-    def _cause_in_plain(self, evidence: Evidence) -> Cause | None:
-        """A second fault that needs an option or an optional input can hide the first. Look where it cannot act."""
-        if self._stripped(evidence.smallest, None) is not None or evidence.smallest.case.options.keys() - {
-            *self.pinned
-        }:
-            return None
-        plain = [rest for outcome in evidence.failures if (rest := self._stripped(outcome, None))]
-        if len(plain) < _SAMPLE // 2:
-            return None
-        cause = find_cause(replace(evidence, failures=plain, matches=[]))
-        if cause is None or cause.kind not in ("detach", "clamp", "mask", "default"):
-            return None
-        return replace(cause, text=f"{cause.text} (at the default options; with others, more differs)")
 
     def _is_unsteady(self, outcome: Outcome) -> bool:
         """Tell whether a case that a fresh adapter fails gives another answer on a later call."""
@@ -220,6 +154,15 @@ class Explainer:
         counts = [self.tally.invariances[check]] if check else self.tally.regimes.values()
         total = sum(item.run for item in counts)
         return f", in {count:,} of {total:,} cases" if count and total > 1 else ""
+
+
+def _cause_in_plain(sampler: Sampler, evidence: Evidence) -> Cause | None:
+    """A second fault that needs an option or an optional input can hide the first. Look where it cannot act."""
+    plain = [rest for outcome in evidence.failures if (rest := sampler.without(outcome, sampler.extras(outcome.case)))]
+    cause = find_cause(replace(evidence, failures=plain, matches=[])) if len(plain) >= SAMPLE_SIZE // 2 else None
+    if cause is None or cause.kind not in ("detach", "clamp", "mask", "default"):
+        return None
+    return replace(cause, text=f"{cause.text} (at the default options; with others, more differs)")
 
 
 def _way(outcome: Outcome) -> tuple[str, str | None, str]:

@@ -20,7 +20,8 @@ from parity_harness.sides.device import open_device
 from parity_harness.sides.server import Load
 from parity_harness.steering.cases import Steering
 from parity_harness.stored import Answer, Recording
-from parity_harness.sweep import Sweeper, Tally
+from parity_harness.sweep import Sweeper
+from parity_harness.tally import Tally
 from parity_harness.targets import target_for
 from parity_stubs.errors import ParityError
 

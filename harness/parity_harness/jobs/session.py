@@ -19,7 +19,7 @@ from parity_harness.result import Compared, Count, Finding, Progress, Provenance
 from parity_harness.rules import Rules
 from parity_harness.sides.device import architecture, open_device, uses_tf32
 from parity_harness.sides.nursery import Nursery
-from parity_harness.sweep import Tally
+from parity_harness.tally import Tally
 from parity_harness.targets.base import Takes, Target
 
 
