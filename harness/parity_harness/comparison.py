@@ -21,7 +21,7 @@ from parity_harness.targets.base import Target
 from parity_harness.waivers import waived
 
 # Past this share of the cheap allowance the full one is worked out, so that the largest share reported is a true one.
-_REFINE_ABOVE = 0.4
+_REFINE_ABOVE = 0.3
 # Where upstream itself needs more than this, the allowance has missed a source of rounding, and cannot be relied on.
 _UPSTREAM_SHARE = 0.5
 _SETTLING_ROUNDS = 3
@@ -99,10 +99,12 @@ class Comparison:
             outcome = self._again(outcome, expectation=self.reference.refine(case, outcome.expectation))
         if (outcome.judgment.is_numeric or self._is_close(outcome)) and self._casts_down(outcome):
             outcome = self.as_float32(outcome)
-        if outcome.status != "fail":
-            return outcome
-
         dtype = "float32" if outcome.as_float32 else case.dtype
+        if (
+            outcome.status != "fail"
+        ):  # a token that went the other way may just fit the allowance, and inflate its share
+            return (self._settle(outcome, dtype, rounds) if self._is_close(outcome) else None) or outcome
+
         native = self.live.native(replace(case, dtype=dtype)) if self.live else self.reference.native(case)
         if native.trouble:
             return replace(outcome, status="hazard", hazard=native.trouble)
@@ -180,7 +182,8 @@ class Comparison:
 
     def _settle(self, outcome: Outcome, dtype: str, rounds: int) -> Outcome | None:
         """Set aside the tokens that are within rounding of one of upstream's thresholds, and judge the rest."""
-        if not self.live or not outcome.judgment.is_numeric or self.rules.is_bitwise(dtype, outcome.check):
+        by_rounding = outcome.judgment.is_numeric or outcome.status == "match"
+        if not self.live or not by_rounding or self.rules.is_bitwise(dtype, outcome.check):
             return None
         near = self.live.edges(outcome.case, self.rules.edge_eps, dtype)
         if not near.any():

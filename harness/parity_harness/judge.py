@@ -90,7 +90,7 @@ def judge(observed: Observation, expected: Bounds, ignored: Array | None = None)
     kind: Kind | None = None
     if observed.edited:
         kind = "edits"
-    elif expected.gradient is not None and observed.gradient is None and value_wrong is None:
+    elif expected.gradient is not None and expected.gradient.size and observed.gradient is None and value_wrong is None:
         kind = "off_graph"
     elif value_wrong is not None:
         kind = "value" if gradient_wrong is None else "both"

@@ -948,6 +948,26 @@ def index_selected(t):
 
 
 @correct
+def change_by_plain_expm1(t):
+    """Carries the rounding of the log-ratio into the probability, which in bfloat16 is far."""
+    return t.but(moved=t.old.exp() * torch.expm1(t.drift.detach())).total
+
+
+@correct
+def change_from_the_ratio(t):
+    return t.but(moved=t.old.exp() * t.ratio.detach() - t.old.exp()).total
+
+
+@correct
+def chunk_loop_from_zero(t):
+    """With no token at all, its total is a constant. There is no gradient to lose then."""
+    total = torch.zeros((), dtype=torch.promote_types(t.new.dtype, torch.float32))
+    for start in range(0, t.length, 4096):
+        total = total + t.terms[start : start + 4096].sum()
+    return total
+
+
+@correct
 def change_by_expm1(t):
     """Factors out the larger probability, which stays accurate at any log-ratio."""
     drift = t.drift.detach()

@@ -53,11 +53,14 @@ def _changed(ours: Decision, theirs: Decision) -> Array:
 def _moved(interface: Interface, case: Case, margin: float) -> Case:
     """Move the trainer's logprobs against the others. Equal logprobs move together: their tie is exact in any code."""
     trainer, arrays = interface.array(case, "trainer"), dict(case.arrays)
+    # Code may reach the trainer's probability through the ratio, and so carry the log-ratio's rounding into it.
+    log_ratio = interface.log_ratio(case)
+    rise = 0.0 if log_ratio is None else np.maximum(log_ratio, 0.0) / 4
     for field in interface.present(case):
         values = case.arrays[field.name].astype(np.float64)
         if field.role in LOGPROBS:  # a logprob's exponential is rounded too, whatever its own size
             direction = 1 if trainer is None else np.where(values == trainer, 1, -1)
-            arrays[field.name] = values + direction * margin * (np.abs(values) + 1)
+            arrays[field.name] = values + direction * margin * (np.abs(values) + 1 + rise)
         elif field.is_float:
             pattern = np.random.default_rng(0).choice((-1, 1), values.shape)
             arrays[field.name] = values * (1 + pattern * margin)
