@@ -1,6 +1,7 @@
 """Messages between parity's own processes, on a socket that nothing else writes to."""
 
 import pickle
+import signal
 import socket
 import struct
 from typing import Any
@@ -12,6 +13,11 @@ _HEADER = struct.Struct("!Q")
 
 class Stopped(ParityError):
     """A process ended before its work was done. What it last printed may say why."""
+
+
+def ending(status: int) -> str:
+    """Describe an exit status, which is minus the signal if one ended the process."""
+    return f"with status {status}" if status >= 0 else f"by signal {-status} ({signal.strsignal(-status)})"
 
 
 class Channel:

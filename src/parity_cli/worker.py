@@ -21,7 +21,7 @@ import parity_stubs
 from parity_cli.files import write_whole
 from parity_cli.progress import Progress, progress
 from parity_cli.reports.safe_text import redact
-from parity_harness.channel import Channel, Stopped
+from parity_harness.channel import Channel, Stopped, ending
 from parity_stubs.errors import ParityError
 
 if TYPE_CHECKING:
@@ -106,7 +106,8 @@ class Worker:
         except TimeoutError:
             answer = Stopped(f"No result after {seconds:g} s. Look for a blocking call, or raise --timeout.")
         except EOFError:
-            answer = Stopped("The worker's process ended before the work was done.")
+            self.close()
+            answer = Stopped(f"The worker's process ended {ending(self._process.returncode)} before the work was done.")
         if isinstance(answer, Stopped):
             self.close()
             raise Stopped(f"{answer}{self._last_words()}")
@@ -119,8 +120,12 @@ class Worker:
         """Return the end of what both sides printed."""
         return redact(b"".join(list(self._log)).decode(errors="replace"))
 
+    @property
+    def is_closed(self) -> bool:
+        return self._process.returncode is not None
+
     def close(self) -> None:
-        if self._process.returncode is None:
+        if not self.is_closed:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()

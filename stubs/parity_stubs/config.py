@@ -4,6 +4,7 @@ import ast
 import math
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,7 +23,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
-    ast.Pow: math.pow,
+    ast.Pow: lambda base, power: base**power if abs(math.pow(base, power)) < 2**64 else math.pow(base, power),
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
@@ -50,20 +51,28 @@ def find_class(tree: Tree, module: Module, name: str) -> Place | None:
     return (found[0], found[1].node) if found and isinstance(found[1].node, ast.ClassDef) else None
 
 
+def find_bases(tree: Tree, place: Place) -> tuple[Place, ...]:
+    module, node = place
+    return tuple(found for base in node.bases if (found := find_class(tree, module, tail(base))) and found != place)
+
+
 def read_config(tree: Tree, place: Place) -> ConfigClass:
     """Read a class, with the fields that it inherits."""
     module, node = place
-    bases = tuple(found for base in node.bases if (found := find_class(tree, module, tail(base))) and found != place)
+    bases = find_bases(tree, place)
     options: dict[str, Option] = {}
     nested: dict[str, Place] = {}
     validators: list[str] = []
     for base in (read_config(tree, base) for base in reversed(bases)):
         options |= {option.name: option for option in base.options}
         nested |= dict(base.nested)
+        validators += base.validators
     for item in node.body:
         if isinstance(item, ast.AnnAssign) and isinstance(item.target, ast.Name):
             name = item.target.id
+            nested.pop(name, None)
             if inner := _nested_class(tree, module, item):
+                options.pop(name, None)
                 nested[name] = inner
             elif not name.startswith("_") and "ClassVar" not in ast.unparse(item.annotation):
                 options[name] = read_option(tree, module, name, item.annotation, item.value)
@@ -77,7 +86,7 @@ def read_config(tree: Tree, place: Place) -> ConfigClass:
 def read_option(tree: Tree, module: Module, name: str, annotation: ast.expr | None, value: ast.expr | None) -> Option:
     """Read `name: annotation = value`, where either part may hold a `Field(...)`."""
     parts = list(type_parts(tree, module, annotation)) if annotation else []
-    settings = {word.arg: word.value for part in (*parts, value) if _is_field(part) for word in _keywords(part)}
+    settings = {word.arg: word.value for part in (*parts, value) for word in _keywords(part)}
     default = settings.get("default") if value is None or _is_field(value) else value
     if factory := settings.get("default_factory"):
         default = factory.body if isinstance(factory, ast.Lambda) else ast.Call(factory, [], [])
@@ -102,8 +111,10 @@ def type_parts(tree: Tree, module: Module, node: ast.expr, depth: int = 0) -> It
     if isinstance(node, ast.BinOp):
         members = [node.left, node.right]
     elif isinstance(node, ast.Subscript) and tail(node.value) in ("Annotated", "Union", "Optional"):
-        members = list(node.slice.elts) if isinstance(node.slice, ast.Tuple) else [node.slice]
+        members = _members(node)
         members += [ast.Constant(None)] * (tail(node.value) == "Optional")
+        if tail(node.value) == "Annotated":  # a string after the type is a remark, and no name of a type
+            members[1:] = [member for member in members[1:] if not isinstance(member, ast.Constant)]
     elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.isidentifier():
         members = [ast.Name(node.value)]
     elif isinstance(node, ast.Name) and (alias := _assigned(tree, module, node.id)):
@@ -144,9 +155,11 @@ def _typed(option: Option, types: list[ast.expr]) -> Option:
     nullable = any(isinstance(part, ast.Constant) and part.value is None for part in types)
     types = [part for part in types if not isinstance(part, ast.Constant)]
     option = replace(option, nullable=nullable)
-    if types and all(isinstance(part, ast.Subscript) and tail(part.value) == "Literal" for part in types):
-        literals = [node for part in types for node in ast.walk(part) if isinstance(node, ast.Constant)]
-        return replace(option, kind="choice", choices=tuple(node.value for node in literals))
+    literals = [part for part in types if isinstance(part, ast.Subscript) and tail(part.value) == "Literal"]
+    if types and literals == types:
+        with suppress(ValueError):  # members of an enum leave it "other"
+            choices = tuple(ast.literal_eval(member) for part in literals for member in _members(part))
+            return replace(option, kind="choice", choices=choices)
     names = {tail(part) for part in types} or {type(option.default).__name__}
     for name in names & _PYDANTIC_TYPES.keys():
         plain, bound = _PYDANTIC_TYPES[name]
@@ -161,10 +174,18 @@ def _typed(option: Option, types: list[ast.expr]) -> Option:
 
 
 def _assigned(tree: Tree, module: Module, name: str) -> tuple[Module, ast.expr] | None:
+    """Return the value of a name that is assigned once, and alone. Any other could be misread."""
     found = resolve(tree, module, name)
-    if found and isinstance(node := found[1].node, ast.Assign | ast.AnnAssign) and node.value:
-        return found[0], node.value
+    if found is None or not all(map(found[0].is_bound_once, found[1].binds)):
+        return None
+    match found[1].node:
+        case ast.Assign([ast.Name()], value) | ast.AnnAssign(ast.Name(), _, ast.expr() as value):
+            return found[0], value
     return None
+
+
+def _members(node: ast.Subscript) -> list[ast.expr]:
+    return list(node.slice.elts) if isinstance(node.slice, ast.Tuple) else [node.slice]
 
 
 def _nested_class(tree: Tree, module: Module, item: ast.AnnAssign) -> Place | None:

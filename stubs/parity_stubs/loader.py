@@ -6,6 +6,7 @@ import ast
 import builtins
 import hashlib
 import itertools
+import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from importlib.machinery import ModuleSpec
@@ -18,6 +19,7 @@ from parity_stubs.stand_ins import AbsentModule, StandInUsed, absent, config_cla
 from parity_stubs.syntax import Module, Statement, find_module, resolve
 from parity_stubs.tree import Tree
 
+PRIVATE_PREFIX = "_upstream"
 _COPIES = itertools.count()
 
 
@@ -26,13 +28,15 @@ class Package:
 
     The modules named in `whole` run from top to bottom. In any other, a name runs only the statements that it needs,
     when it is first asked for: that is how `import_object` is had without wandb, and `masked_mean` without Ray.
+    `folder` goes before each file's name in tracebacks and in `hashes`.
     """
 
-    def __init__(self, tree: Tree, whole: Collection[str]) -> None:
+    def __init__(self, tree: Tree, whole: Collection[str], folder: str = "") -> None:
+        self.folder = folder
         self.tree = tree
         self.whole = whole
         self.hashes: dict[str, str] = {}
-        self._prefix = f"_upstream{next(_COPIES)}_"
+        self._prefix = f"{PRIVATE_PREFIX}{next(_COPIES)}_"
         self._modules: dict[str, ModuleType] = {}
         self._ran: set[Statement] = set()
         self._configs: dict[ast.ClassDef, type] = {}
@@ -45,7 +49,7 @@ class Package:
             raise ModuleNotFoundError(f"No module named {name!r} in this upstream revision", name=name)
         module = self._modules[name] = ModuleType(self._prefix + name)
         vars(module).update(
-            __file__=parsed.source.path,
+            __file__=self._file(parsed),
             __builtins__={**vars(builtins), "__import__": lambda *args, **kw: self._import(parsed, *args, **kw)},
             __getattr__=lambda attribute: self._define(parsed, attribute),
         )
@@ -109,7 +113,8 @@ class Package:
             if isinstance(statement.node, ast.ClassDef) and statement.is_config:
                 namespace[statement.node.name] = self.config((parsed, statement.node))
                 continue
-            code = compile(ast.Module([statement.node], []), parsed.source.path, "exec", postponed, dont_inherit=True)
+            body = ast.Module([statement.runnable], [])
+            code = compile(body, self._file(parsed), "exec", postponed, dont_inherit=True)
             try:
                 exec(code, namespace)
             except StandInUsed:
@@ -137,5 +142,8 @@ class Package:
         return self._modules.setdefault(name, AbsentModule(name))
 
     def _note(self, parsed: Module) -> None:
-        if parsed.source.path not in self.hashes:
-            self.hashes[parsed.source.path] = hashlib.sha256(parsed.source.text).hexdigest()
+        if self._file(parsed) not in self.hashes:
+            self.hashes[self._file(parsed)] = hashlib.sha256(parsed.source.text).hexdigest()
+
+    def _file(self, parsed: Module) -> str:
+        return os.path.join(self.folder, parsed.source.path)

@@ -1,6 +1,7 @@
 """One option of an upstream function, as its own source declares it."""
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -38,7 +39,7 @@ class Option:
             return None if isinstance(value, bool) else "must be true or false"
         if type(value) not in ((int,) if self.kind == "int" else (int, float)):
             return "must be a whole number" if self.kind == "int" else "must be a number"
-        if isinstance(value, float) and math.isnan(value):
+        if math.isnan(value) if isinstance(value, float) else abs(value) > sys.float_info.max:
             return "must be a number"
         inside = (
             (self.ge is None or value >= self.ge)

@@ -1,6 +1,7 @@
 """A module as a list of top-level statements, so that one name can be had without running the rest."""
 
 import ast
+import copy
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -30,8 +31,15 @@ class Statement:
     @cached_property
     def uses(self) -> frozenset[str]:
         # A config class is replaced by a stand-in, which needs nothing that the real one does.
-        nodes = () if self.is_config else ast.walk(self.node)
+        nodes = () if self.is_config else ast.walk(self.runnable)
         return frozenset(node.id for node in nodes if isinstance(node, ast.Name))
+
+    @cached_property
+    def runnable(self) -> ast.stmt:
+        if not isinstance(self.node, ast.Assign | ast.AnnAssign):
+            return self.node
+        node: ast.stmt = _WithoutAnnotated().visit(copy.deepcopy(self.node))
+        return node
 
     @cached_property
     def is_config(self) -> bool:
@@ -69,6 +77,9 @@ class Module:
     def binding(self, name: str) -> Statement | None:
         """Return the last statement that binds `name`."""
         return self._binders[name][-1] if name in self._binders else None
+
+    def is_bound_once(self, name: str) -> bool:
+        return len(self._binders.get(name, ())) == 1
 
     def needed_for(self, names: Iterable[str]) -> list[Statement]:
         """Return, in order, the statements that `names` depend on, with any that may change those."""
@@ -147,8 +158,6 @@ def _split(node: ast.stmt) -> Iterator[ast.stmt]:
         yield from (ast.copy_location(ast.Import([alias]), node) for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
         yield from (ast.copy_location(ast.ImportFrom(node.module, [alias], node.level), node) for alias in node.names)
-    elif isinstance(node, ast.Assign | ast.AnnAssign):
-        yield _WithoutAnnotated().visit(node)
     elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
         yield node
 

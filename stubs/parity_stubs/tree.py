@@ -83,6 +83,10 @@ class Tree:
         self.parsed: dict[str, Any] = {}
         self._found: dict[str, Source | None] = {}
 
+    def __reduce__(self) -> tuple[type["Tree"], tuple[Files, str]]:
+        """Send the worker no syntax trees: under `--python` it may be another Python, whose `ast` differs."""
+        return Tree, (self.files, self.package)
+
     def owns(self, module: str) -> bool:
         top = module.partition(".")[0]
         return top == self.package or (top.startswith(self.package + "_") and self.find(top) is not None)

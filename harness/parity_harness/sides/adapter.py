@@ -22,7 +22,8 @@ from parity_stubs.errors import ParityError, suggest
 from parity_stubs.loader import Package
 from parity_stubs.tree import Folder, Tree
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_INSTALLED = tuple({sysconfig.get_path(name) + "/" for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_OURS = ("/parity_harness/", "/parity_stubs/")
 
 
 class OwnSources:
@@ -60,12 +61,13 @@ def load_adapter(
     sys.path[:0] = request.roots
     file = _file(where, request) if _is_path(where) else _in_roots(where, request.roots)
     fork = _fork(file, target) if file else None
-    sys.argv = [where]
+    sys.argv, hashes = [where], sources.hashes
     try:
         if file and fork:  # its helpers must be the fork's own, or a change in one of them would go unseen
-            name = ".".join(file.relative_to(fork).with_suffix("").parts)
-            package = Package(Tree(Folder(fork), target.project.package), whole={name, target.project.module})
-            modules, module = _serve(package), package.module(name)
+            name = ".".join(file.relative_to(fork).with_suffix("").parts).removesuffix(".__init__")
+            top = fork.parent if fork.name == "src" else fork  # prime-rl's configs lie beside src, under packages/
+            package = Package(Tree(Folder(top), target.project.package), {name, target.project.module}, str(top))
+            modules, module, hashes = _serve(package), package.module(name), package.hashes
         else:
             modules = _serve(Package(tree, whole={target.project.module})) if tree else _serve_stand_ins(target)
             module = _import_file(file, sources) if file and _is_path(where) else _import_name(where, request, sources)
@@ -73,16 +75,24 @@ def load_adapter(
         raise
     except BaseException as error:
         raise ParityError(_import_failure(request.spec, where, error, target, live=tree is not None)) from None
+    shown = str(getattr(module, "__file__", None) or where)
     try:
         function = reduce(getattr, attribute.split("."), module)
     except AttributeError:
         names = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
-        raise ParityError(f"{module.__file__} has no {attribute!r}. {suggest(attribute, names)}") from None
+        raise ParityError(f"{shown} has no {attribute!r}. {suggest(attribute, names)}") from None
     if not callable(function):
         raise ParityError(f"{request.spec} is a {type(function).__name__}, and an adapter must be a function.")
-    if file and fork:
-        return function, modules, str(file), {str(fork / path): digest for path, digest in package.hashes.items()}
-    return function, modules, str(getattr(module, "__file__", None) or where), sources.hashes
+    return function, modules, shown, hashes
+
+
+def own_place(frames: Sequence[traceback.FrameSummary]) -> str:
+    """Return " (file:line)" for the innermost frame in the user's own code, or "" if there is none."""
+    for frame in reversed(frames):
+        file = frame.filename
+        if not (file.startswith("<") or _is_installed(file) or any(part in file for part in _OURS)):
+            return f" ({file}:{frame.lineno})"
+    return ""
 
 
 def _split(spec: str) -> tuple[str, str]:
@@ -98,7 +108,7 @@ def _is_path(where: str) -> bool:
 
 
 def _is_installed(path: str) -> bool:
-    return path.startswith(_INSTALLED) or "-packages/" in path
+    return path.startswith(_INSTALLED) or "/site-packages/" in path or "/dist-packages/" in path
 
 
 def _file(where: str, request: AdapterRequest) -> Path:
@@ -109,7 +119,8 @@ def _file(where: str, request: AdapterRequest) -> Path:
 
 
 def _in_roots(name: str, roots: Sequence[str]) -> Path | None:
-    files = (Path(root, *name.split(".")).with_suffix(".py") for root in roots if all(name.split(".")))
+    stems = (Path(root, *name.split(".")) for root in roots)
+    files = (file for stem in stems for file in (stem / "__init__.py", stem.with_suffix(".py")))
     return next((file.resolve() for file in files if file.is_file()), None)
 
 
@@ -132,7 +143,9 @@ def _import_file(file: Path, sources: OwnSources) -> ModuleType:
         module = importlib.import_module(name)
         if module.__file__ == str(file):
             return module
-    name = name if len(parts) == 1 and name not in sys.modules else "_adapter"
+    # A package of our own making, so that the name is free and the file's neighbours are relative imports.
+    _namespace("_adapter", [str(file.parent)])
+    name = f"_adapter.{file.stem.replace('.', '_')}"
     spec = spec_from_file_location(name, file, loader=sources.loader(name, str(file)))
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = module_from_spec(spec)
@@ -144,18 +157,24 @@ def _import_name(name: str, request: AdapterRequest, sources: OwnSources) -> Mod
     """Look in the roots first. Then an adapter that was named may be installed; the default is the bundled one."""
     top = sources.package = name.partition(".")[0]
     own = PathFinder.find_spec(top, list(request.roots))
-    if own and own.origin:
+    is_installed = request.named and getattr(PathFinder.find_spec(top), "origin", None)
+    if own and (own.origin or _in_roots(name, request.roots)):
         for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == top]:
             del sys.modules[loaded]
-    elif top == Path(request.bundled).name and not (
-        request.named and getattr(PathFinder.find_spec(top), "origin", None)
-    ):
+        if not own.origin:  # Python would prefer any other copy that has an __init__.py, wherever it lies
+            _namespace(top, [str(Path(root, top)) for root in sys.path])
+    elif top == Path(request.bundled).name and not is_installed:
         init = str(Path(request.bundled, "__init__.py"))
         spec = spec_from_file_location(top, init, loader=sources.loader(top, init))
         assert spec is not None and spec.loader is not None
         sys.modules[top] = module_from_spec(spec)
         spec.loader.exec_module(sys.modules[top])
     return importlib.import_module(name)
+
+
+def _namespace(name: str, folders: list[str]) -> None:
+    sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
+    sys.modules[name].__path__ = folders
 
 
 def _serve(package: Package) -> Modules:
@@ -180,9 +199,7 @@ def _import_failure(spec: str, where: str, error: BaseException, target: Target,
     missing = (error.name or "") if isinstance(error, ImportError) else ""
     if isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{missing}."):
         return f"The adapter's module {where} was not found. Check the name, or give its folder as --adapter-root."
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
-    own = [frame for frame in frames if not _is_installed(frame.filename) and "parity_" not in frame.filename]
-    place = f" ({own[-1].filename}:{own[-1].lineno})" if own else ""
+    place = own_place(traceback.extract_tb(error.__traceback__))
     hint = ""
     if missing.partition(".")[0] == target.project.package and not live:
         hint = " Only a live upstream can supply that name: add --upstream-rev."

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any, Self
 
 from parity_harness.case import Case, Observation
-from parity_harness.channel import Stopped
+from parity_harness.channel import Stopped, ending
 from parity_harness.decision import Site, Trace
 from parity_harness.sides.nursery import Nursery
 from parity_harness.sides.server import Load, Loaded
@@ -77,8 +76,7 @@ class Candidate:
         try:
             answer = self._channel.receive()
         except EOFError:
-            status = self._stop()
-            how = f"by the signal {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
+            how = ending(self._stop())
             raise Stopped(f"The adapter's process ended {how} before the check was done.") from None
         if isinstance(answer, ParityError):
             raise answer

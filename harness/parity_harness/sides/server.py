@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
 import resource
 import sys
+import traceback
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,13 +21,14 @@ from parity_harness.channel import Channel
 from parity_harness.decision import Site, Trace
 from parity_harness.interface import Interface
 from parity_harness.request import AdapterRequest, Live, Runtime
-from parity_harness.sides.adapter import load_adapter
+from parity_harness.sides.adapter import load_adapter, own_place
 from parity_harness.sides.device import open_device, uses_tf32
 from parity_harness.sides.side import Side
-from parity_harness.sides.upstream import load_upstream, uncompiled
+from parity_harness.sides.upstream import load_upstream
 from parity_harness.targets import target_for
 from parity_harness.targets.base import Takes
 from parity_stubs.errors import ParityError
+from parity_stubs.loader import PRIVATE_PREFIX
 from parity_stubs.tree import Tree
 
 
@@ -56,12 +59,11 @@ class Server:
             return Loaded(load.what.origin.revision, None, package.hashes, Takes(defaults=load.what.interface.defaults))
         if device.type == "cpu":
             _limit_memory(load.runtime.memory_limit)
-        compiled: list[Any] = []
-        torch.compile = lambda *args, **kwargs: compiled.append(args) or uncompiled(*args, **kwargs)  # type: ignore
-        sys.breakpointhook = _no_debugger
+        compiled = _run_eagerly()
+        sys.breakpointhook, sys.stdin = _nobody_there, _NoKeyboard()
         target = target_for(load.interface)
         function, modules, file, hashes = load_adapter(load.what, target, load.tree)
-        compiles = any(getattr(args[0], "__module__", "")[:9] != "_upstream" for args in compiled if args)
+        compiles = any(not str(getattr(item, "__module__", "")).startswith(PRIVATE_PREFIX) for item in compiled)
         call, takes = target.bind(function, modules, load.what.arguments)
         self.side = Side(target, call, modules, device, hashes)
         code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
@@ -97,6 +99,7 @@ class Server:
 
 def serve(channel: Channel) -> None:
     server, pid = Server(), os.getpid()
+    os.register_at_fork(after_in_child=channel.close)  # or the adapter's children would hide its death from the worker
     with suppress(EOFError):
         while True:
             method, args = channel.receive()
@@ -114,6 +117,20 @@ def serve(channel: Channel) -> None:
             channel.send(answer)
 
 
+def _run_eagerly() -> list[Any]:
+    """Replace `torch.compile`, and return the list in which what it is given collects."""
+    given: list[Any] = []
+
+    def note(function: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if function is None:
+            return note
+        given.append(function)
+        return function
+
+    torch.compile = note
+    return given
+
+
 def _limit_memory(gibibytes: float) -> None:
     """Bound what the adapter can allocate beyond what torch already holds. Only Linux can tell that, and enforce it."""
     with suppress(OSError, ValueError):
@@ -122,6 +139,10 @@ def _limit_memory(gibibytes: float) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.getrlimit(resource.RLIMIT_DATA)[1]))
 
 
-def _no_debugger(*args: Any, **kwargs: Any) -> NoReturn:
-    frame = sys._getframe(1)
-    raise ParityError(f"The adapter calls breakpoint() at {frame.f_code.co_filename}:{frame.f_lineno}. Remove it.")
+def _nobody_there(*args: Any, **kwargs: Any) -> NoReturn:
+    place = own_place(traceback.extract_stack())
+    raise ParityError(f"The adapter waits for a person, in breakpoint(), pdb or input(){place}. Remove that call.")
+
+
+class _NoKeyboard(io.StringIO):
+    read = readline = _nobody_there

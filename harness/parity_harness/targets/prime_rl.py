@@ -37,6 +37,7 @@ _LOSSES = ("default", "ipo", "ref_kl", "ce")
 # The composer loss's own channels, which upstream does not have.
 _CHANNELS = ("alpha_sdpo", "beta_dpo")
 _CONFIG_NAMES = ("loss_config", "config", "cfg")
+_FORMS = "the form (inputs, **options) or (inputs, loss_config)"
 _PACKINGS = ((3, 5), (4, 4, 4), (1, 7, 2, 9))
 _BARE = Note(
     "crash",
@@ -81,6 +82,8 @@ class PrimeLoss(Target):
         if arguments is None:
             return (with_config if name else lambda inputs, _: function(pack(inputs))), Takes()
         signature = Signature.of(function)
+        if inspect.isfunction(function) and not inspect.signature(function).parameters:
+            raise ParityError(f"The adapter takes no arguments. Give it {_FORMS}.")
         parameters = list(signature.named.values())[1:]
         if parameters and (parameters[0].name in _CONFIG_NAMES or "Config" in str(parameters[0].annotation)):
             return self._bind_config(function, parameters[0], pack, config, signature, arguments)
@@ -88,7 +91,12 @@ class PrimeLoss(Target):
         named = Signature({item.name: item for item in parameters}, signature.takes_all)
         taken = {option.name for option in interface.options if named.takes_all or option.name in named.named}
         own, takes = self._own_arguments(named, taken, arguments)
-        given = {name: value for name, value in interface.defaults.items() if name in taken - named.defaults.keys()}
+        # The trainer passes its config's kwargs and no more, so there a default kept inside **kwargs must show.
+        needed = (taken if arguments.as_trainer is None else named.named.keys()) - named.defaults.keys()
+        given = {name: value for name, value in interface.defaults.items() if name in needed}
+        if hidden := [name for name in given if name not in named.named]:
+            text = f"any default of the adapter's for {', '.join(hidden)} (it takes them as **kwargs, so is given them)"
+            takes = dataclasses.replace(takes, unchecked=(*takes.unchecked, text))
 
         def with_keywords(inputs: Inputs, options: Mapping[str, Any]) -> Any:
             chosen = {name: value for name, value in options.items() if name in taken}
@@ -154,7 +162,7 @@ class PrimeLoss(Target):
     ) -> tuple[Call, Takes]:
         rest = Signature(dict(list(signature.named.items())[2:]), signature.takes_all)
         names = {option.name for option in self.interface.options}
-        own, takes = self._own_arguments(rest, names, dataclasses.replace(arguments, as_trainer=None))
+        own, takes = self._own_arguments(rest, names, arguments)
         if arguments.as_trainer is not None:
             message = f"prime-rl calls a custom loss as fn(inputs, **kwargs), and passes it no {parameter.name} object."
             takes = dataclasses.replace(takes, notes=(Note("crash", "signature", message),))
@@ -170,12 +178,13 @@ class PrimeLoss(Target):
         """Return the keywords that are the adapter's alone, and what its signature leaves unchecked."""
         upstream = [option.name for option in self.interface.options]
         own, notes = dict(given.extra), []
-        for name in given.as_trainer if given.as_trainer is not None else given.extra:
-            if given.as_trainer is None and name not in adapter.named:
+        for name in (name for name in given.extra if name not in (given.as_trainer or ())):  # these came from --set
+            if name not in adapter.named:
                 known = {*upstream, *adapter.named} - {*_CHANNELS}
                 raise ParityError(f"Neither upstream nor the adapter has an option {name!r}. {suggest(name, known)}")
-            if given.as_trainer is None and name in _CHANNELS and given.extra[name] != 0:
+            if name in _CHANNELS and given.extra[name] != 0:
                 raise ParityError(f"{name} is always held at 0, since upstream has no such term. Drop that --set.")
+        for name in given.as_trainer or ():
             if name not in adapter.named and not adapter.takes_all:
                 own.pop(name, None)
                 message = f"The config passes {name}, which the adapter does not take, so training would crash."
@@ -183,9 +192,12 @@ class PrimeLoss(Target):
         held = [name for name in _CHANNELS if (name in adapter.named or name in own) and name not in upstream]
         own |= dict.fromkeys(held, 0.0)
 
-        for name in adapter.named.keys() - adapter.defaults.keys():
+        for name in (name for name in adapter.named if name not in adapter.defaults):
             if name not in own and name not in upstream and given.as_trainer is None:
-                raise ParityError(f"The adapter needs {name}, which upstream does not have. Add --set {name}=VALUE.")
+                raise ParityError(
+                    f"The adapter needs {name}, which is no option of upstream's. Add --set {name}=VALUE, "
+                    f"or give it {_FORMS}."
+                )
             if given.as_trainer is not None and name not in given.as_trainer:
                 message = f"The adapter needs {name}, which the config's kwargs lack, so training would crash."
                 notes.append(Note("crash", name, message))

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from parity_harness.interface import Field, Interface, Role
 from parity_harness.origin import Project
-from parity_stubs.config import ConfigClass, find_class, read_config, type_parts
+from parity_stubs.config import ConfigClass, Place, find_bases, find_class, read_config, type_parts
 from parity_stubs.errors import ParityError
 from parity_stubs.option import Option
 from parity_stubs.syntax import Module, find_module, resolve, tail
@@ -41,8 +41,9 @@ def read_loss(tree: Tree, entry: Module, name: str) -> Interface:
     inputs = find_class(tree, entry, "LossInputs")
     if inputs is None or not 1 <= len(node.args.args) <= 2:
         raise ParityError(f"its {function} does not take (inputs: LossInputs) or (inputs, loss_config).")
-    fields, unchecked = _fields(inputs[1], teacher_needed=name == "ref_kl")
-    parameters = tuple(item.target.id for item in _annotated(inputs[1]))  # type: ignore[union-attr]
+    declared = _declared(tree, inputs)
+    fields, unchecked = _fields(tuple(declared.values()), teacher_needed=name == "ref_kl")
+    parameters = tuple(declared)
     if len(node.args.args) == 1:
         return Interface(f"prime-rl:{name}", "PrimeLoss", function, fields, (), parameters, None, unchecked)
 
@@ -80,25 +81,32 @@ def _configs(tree: Tree, module: Module, annotation: ast.expr) -> list[ConfigCla
     return [read_config(tree, place) for place in places if place]
 
 
-def _annotated(node: ast.ClassDef) -> list[ast.AnnAssign]:
-    return [item for item in node.body if isinstance(item, ast.AnnAssign) and isinstance(item.target, ast.Name)]
+def _declared(tree: Tree, place: Place) -> dict[str, ast.AnnAssign]:
+    """Return a dataclass's fields, with those that it inherits."""
+    fields: dict[str, ast.AnnAssign] = {}
+    for base in reversed(find_bases(tree, place)):
+        fields |= _declared(tree, base)
+    return fields | {tail(item.target): item for item in place[1].body if isinstance(item, ast.AnnAssign)}
+
+
+def _role_by_type(name: str, annotation: str) -> Role | None:
+    kind = annotation.replace("torch.", "").replace(" ", "")
+    if "Bool[Tensor,'seq']" in kind:
+        return "flag"
+    is_plain_tensor = "Tensor" in kind and "[Tensor" not in kind.replace("Optional[", "")
+    if "Float[Tensor,'seq']" in kind or (is_plain_tensor and name.endswith(("_logprobs", "_weights"))):
+        return "logprob" if "logprob" in name else "weight"
+    return None
 
 
 @lru_cache(maxsize=64)
-def _fields(inputs: ast.ClassDef, *, teacher_needed: bool) -> tuple[tuple[Field, ...], tuple[str, ...]]:
+def _fields(declared: tuple[ast.AnnAssign, ...], *, teacher_needed: bool) -> tuple[tuple[Field, ...], tuple[str, ...]]:
     """Give each field a role. One that is new to us is drawn by its type, if that is a plain per-token one."""
     fields, unchecked = [], []
-    for item in _annotated(inputs):
+    for item in declared:
         name, annotation = ast.unparse(item.target), ast.unparse(item.annotation)
         optional = "None" in annotation or "Optional" in annotation
-        role = _ROLES.get(name)
-        if role is None and "Float[Tensor, ' seq']" in annotation.replace("'seq'", "' seq'"):
-            role = "logprob" if "logprob" in name else "weight"
-        elif role is None and "Bool[Tensor, ' seq']" in annotation.replace("'seq'", "' seq'"):
-            role = "flag"
-        elif role is None and "Tensor" in annotation and name.endswith(("_logprobs", "_weights")):
-            role = None if "[Tensor" in annotation else "logprob" if "logprob" in name else "weight"
-        if role is not None:
+        if role := _ROLES.get(name) or _role_by_type(name, annotation):
             fields.append(Field(name, role, optional=optional and not (teacher_needed and role == "logprob")))
         elif optional or item.value is not None:
             unchecked.append(f"the input {name}, which is left absent: parity cannot draw a {annotation}")

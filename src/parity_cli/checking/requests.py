@@ -28,14 +28,11 @@ DEFAULT_TARGET = Settings().target
 
 def check_request(settings: Settings, repo: str | None) -> Check:
     """`repo` is the `--upstream-repo` flag, which beats the environment as the setting does not."""
-    spec, kwargs = read_trainer_config(Path(settings.trainer_config)) if settings.trainer_config else (None, None)
-    live = settings.upstream_rev is not None or settings.upstream_path is not None or repo is not None
+    config = settings.trainer_config
+    spec, kwargs = read_trainer_config(Path(config).expanduser()) if config else (None, None)
     if settings.recording is not None and repo is not None:
         raise ParityError("--recording is a source of its own. Drop --upstream-repo.")
-    if settings.recording is None and (live or settings.upstream_repo is not None):
-        reference: Live | Recording = open_live(settings, repo)
-    else:
-        reference = _recording(settings)
+    reference = open_live(settings, repo) if is_live(settings, repo) else _recording(settings)
     interface = reference.interface
     if kwargs is not None and interface.family != "PrimeLoss":
         raise ParityError(f"--trainer-config reads a prime-rl loss table, which says nothing of {interface.target}.")
@@ -52,8 +49,14 @@ def check_request(settings: Settings, repo: str | None) -> Check:
 
         sweep = replace(sweep, batches=read_batches(settings.batch, interface, settings.field))
     extra = {name: value for name, value in given.items() if name not in sweep.fixed}
-    arguments = Arguments(extra, None if kwargs is None else tuple(given))
+    arguments = Arguments(extra, None if kwargs is None else tuple(kwargs))
     return Check(reference, adapter_request(settings.adapter or spec, settings.adapter_root, arguments), sweep)
+
+
+def is_live(settings: Settings, repo: str | None) -> bool:
+    """A repository alone means its HEAD. The environment's does not count, as it says where and not whether."""
+    sources = (settings.upstream_rev, settings.upstream_path, settings.upstream_repo, repo)
+    return settings.recording is None and any(source is not None for source in sources)
 
 
 def open_live(settings: Settings, repo: str | None) -> Live:

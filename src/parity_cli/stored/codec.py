@@ -69,8 +69,9 @@ DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, Recurs
 def check_header(header: Any, path: object, kind: str, version: int) -> None:
     if not isinstance(header, dict) or header.get("format") != f"parity-{kind}":
         raise ParityError(f"{path} is not a parity {kind}.")
-    if header.get("version") != version:
-        raise ParityError(f"{path} has version {header.get('version')!r}, and this parity reads {version}. Upgrade it.")
+    if (found := header.get("version")) != version:
+        remedy = "Upgrade parity" if isinstance(found, int) and found > version else f"Make the {kind} again"
+        raise ParityError(f"{path} has version {found!r}, and this parity reads version {version}. {remedy}.")
 
 
 def check_family(interface: Interface, path: object) -> None:

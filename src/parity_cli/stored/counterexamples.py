@@ -48,4 +48,6 @@ def read_counterexample(path: Path) -> Counterexample:
 
 
 def _checksum(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    """Hash the values and not their spelling: a formatter may sort the keys, or write 1.0 as 1."""
+    plain = json.loads(json.dumps(content), parse_int=float, parse_float=lambda text: float(text) + 0.0)
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()

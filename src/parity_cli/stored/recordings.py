@@ -1,8 +1,9 @@
-"""A recording on disk: gzipped JSON lines, a header and then one answer a line."""
+"""A recording on disk: gzipped JSON lines. A header with a checksum, what was recorded, then one answer a line."""
 
 from __future__ import annotations
 
 import gzip
+import hashlib
 import io
 import json
 import zlib
@@ -26,10 +27,9 @@ _SCALE_BITS = np.uint64(2**44 - 1)
 
 def write_recording(path: Path, recording: Recording) -> int:
     """Return the size in bytes."""
-    header = {"format": "parity-recording", "version": VERSION, "answers": len(recording.answers)}
-    header["recording"] = encode(replace(recording, answers=()), readable=False)
-    lines = [header, *(encode(_compact(answer), readable=False) for answer in recording.answers)]
-    text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
+    records = [replace(recording, answers=()), *map(_compact, recording.answers)]
+    body = b"".join(_line(encode(record, readable=False)) for record in records)
+    text = _line({"format": "parity-recording", "version": VERSION, "sha256": hashlib.sha256(body).hexdigest()}) + body
     if len(text) > MAX_UNPACKED_BYTES:
         raise ParityError(f"The recording would pass the limit of {MAX_UNPACKED_BYTES >> 20} MiB. Use fewer --seeds.")
     data = gzip.compress(text, mtime=0)
@@ -39,6 +39,8 @@ def write_recording(path: Path, recording: Recording) -> int:
 
 def read_recording(path: Path) -> Recording:
     data, decode = read_bytes(path, MAX_BYTES), Decoder()
+    if data.startswith(b"version https://git-lfs"):
+        raise ParityError(f"{path} is a Git LFS pointer, not the recording itself. Run `git lfs pull`.")
     if not data.startswith(b"\x1f\x8b"):
         raise ParityError(f"{path} is not a parity recording. `parity record` makes one.")
     try:
@@ -48,14 +50,18 @@ def read_recording(path: Path) -> Recording:
         lines = io.BytesIO(text)
         header = json.loads(lines.readline())
         check_header(header, path, "recording", VERSION)
-        recording = decode(header["recording"], Recording)
+        if hashlib.sha256(memoryview(text)[lines.tell() :]).hexdigest() != header["sha256"]:
+            raise ValueError("its content does not match its checksum")
+        recording = decode(json.loads(lines.readline()), Recording)
         answers = tuple(decode(json.loads(line), Answer) for line in lines)
-        if len(answers) != header["answers"]:
-            raise ValueError(f"it should hold {header['answers']} cases, and holds {len(answers)}")
     except (OSError, EOFError, zlib.error, *DAMAGE) as error:
         raise ParityError(f"The recording {path} is damaged ({error}). Make it again with `parity record`.") from None
     check_family(recording.interface, path)
     return replace(recording, answers=answers)
+
+
+def _line(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode() + b"\n"
 
 
 def _compact(answer: Answer) -> Answer:

@@ -4,9 +4,11 @@ import hashlib
 import os
 import re
 import shutil
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import git
 import platformdirs
@@ -20,8 +22,9 @@ _ALL_HISTORY = 2**31 - 1  # git's own spelling of an unlimited depth; unlike --u
 _NO_SUCH_REVISION = re.compile(
     r"couldn't find remote ref|not our ref|unadvertised object|invalid refspec|no such remote"
 )
+_NO_ROOM = re.compile(r"No space left|quota exceeded|Read-only file system|File too large|unable to (create|write)")
 _DAMAGE = re.compile(
-    r"corrupt|bad object|bad config|bad ref|invalid (object|shallow)|broken|inflate|packfile|index file"
+    r"corrupt|bad (object|config|ref|shallow)|invalid (object|shallow)|broken|inflate|packfile|index file"
 )
 
 
@@ -56,10 +59,12 @@ class Cache:
         """Fetch under the lock. Only one commit deep, unless history is wanted or was fetched before."""
         self._prepare()
         deep = whole_history or (any(self.git_dir.glob("objects/pack/*.idx")) and not self.is_shallow)
+        # Given a short name such as `main`, --prune would delete the very ref that is being fetched.
+        prune = ["--prune"] if all("*" in refspec for refspec in refspecs) else []
         # unpackLimit keeps each fetch in one pack, so a killed one leaves no commit without its files.
         self._git(
             *("-c", "fetch.unpackLimit=1", "-c", "gc.auto=0", "-c", "maintenance.auto=false", "fetch", "--quiet"),
-            *("--force", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head", "--prune"),
+            *("--force", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head", *prune),
             *(f"--depth={_ALL_HISTORY if deep else 1}", "--", self.url, *refspecs),
         )
 
@@ -83,24 +88,33 @@ class Cache:
             self._git("init", "--quiet", "--bare", "--template=")
 
     def _git(self, *args: str) -> None:
-        status, _, said = git.Git(self.git_dir.parent).execute(
+        # GitPython's own time limit needs `ps`, and it leaves git running when the command is interrupted.
+        running: Any = git.Git(self.git_dir.parent).execute(  # type: ignore[call-overload]
             [str(git.Git.GIT_PYTHON_GIT_EXECUTABLE), *args],
             env={"GIT_DIR": str(self.git_dir), "GIT_TERMINAL_PROMPT": "0"},
-            with_extended_output=True,
-            with_exceptions=False,
-            kill_after_timeout=FETCH_SECONDS,
+            as_process=True,
         )
-        if status == 0:
-            return
+        with running.proc as process:
+            try:
+                said = process.communicate(timeout=FETCH_SECONDS)[1].decode(errors="replace")
+            except subprocess.TimeoutExpired:
+                said = f"no end after {FETCH_SECONDS} s"
+            finally:
+                process.terminate()
+        if process.returncode != 0:
+            raise self._failure(said)
+
+    def _failure(self, said: str) -> ParityError:
         reason = next((line for line in said.splitlines() if line.startswith(("fatal", "error"))), said.strip())
         reason = redact(reason).removeprefix("fatal: ").rstrip(".")
-        if re.search(r"No space left|Read-only file system|File too large|unable to (create|write)", said):
-            raise self._unwritable(reason)
+        # When git's writer is killed, as a limit on file size does, it reports nothing before this line.
+        if _NO_ROOM.search(said) or reason.endswith("invalid index-pack output"):
+            return self._unwritable(reason)
         if _NO_SUCH_REVISION.search(said):
-            raise NoSuchRevision(reason)
+            return NoSuchRevision(reason)
         if _DAMAGE.search(said) or f"not a git repository: '{self.git_dir}'" in said:
-            raise DamagedCache(f"git failed in the cache {self.git_dir}: {reason}.")
-        raise ParityError(
+            return DamagedCache(f"git failed in the cache {self.git_dir}: {reason}.")
+        return ParityError(
             f"Cannot fetch from {redact(self.url)}: {reason}.\n"
             "Check the address and the network, or give a local clone with --upstream-repo."
         )

@@ -5,7 +5,15 @@ import zlib
 from pathlib import Path
 
 from parity_stubs.errors import ParityError
-from parity_stubs.tree import MAX_FILE_BYTES, MAX_SNAPSHOT_BYTES, SOURCE_SUFFIXES, Files, Folder, Snapshot
+from parity_stubs.tree import (
+    MAX_FILE_BYTES,
+    MAX_PACKAGE_DEPTH,
+    MAX_SNAPSHOT_BYTES,
+    SOURCE_SUFFIXES,
+    Files,
+    Folder,
+    Snapshot,
+)
 
 
 def open_path(path: Path) -> Files:
@@ -22,9 +30,15 @@ def open_path(path: Path) -> Files:
 
 def _unpack(wheel: zipfile.ZipFile, path: Path) -> Snapshot:
     """Read the sources into memory. zipfile yields no more than a member's stated size, so that can be trusted."""
-    for name in wheel.namelist():
+    for member in wheel.infolist():
+        name = member.filename
         if name.startswith("/") or "\\" in name or ".." in name.split("/"):
             raise ParityError(f"{path} holds the path {name!r}, which leaves its folder. It is not a valid wheel.")
+        if name.count("/") > MAX_PACKAGE_DEPTH:
+            raise ParityError(f"{path} nests folders more than {MAX_PACKAGE_DEPTH} deep, which is over the limit.")
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # zipfile cannot bound the others
+            raise ValueError(f"{name} is neither stored nor deflated")
+        wheel.open(member).close()  # which holds the name against its second copy: a damaged one would hide a file
     members = [member for member in wheel.infolist() if member.filename.endswith(SOURCE_SUFFIXES)]
     sizes = [member.file_size for member in members]
     if max(sizes, default=0) > MAX_FILE_BYTES or sum(sizes) > MAX_SNAPSHOT_BYTES:

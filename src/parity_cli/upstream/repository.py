@@ -102,9 +102,15 @@ class Remote(Repository):
                 return read(self.objects, [self._fetch(rev, history) for rev in revs])
 
     def _cached(self, rev: str, history: bool) -> str | None:
-        if not _SHA.fullmatch(_split(rev)[0]) or not self.cache.git_dir.is_dir() or (history and self.cache.is_shallow):
+        name, steps = _split(rev)
+        if not _SHA.fullmatch(name) or not self.cache.git_dir.is_dir() or (history and self.cache.is_shallow):
             return None
-        return self.objects.commit(rev)
+        sha = self.objects.commit(name)
+        if sha is None or not sha.startswith(
+            name.lower()
+        ):  # a tag such as 20260101 only looks like a sha, and can move
+            return None
+        return self.objects.commit(sha + steps) if steps else sha
 
     def _fetch(self, rev: str, history: bool) -> str:
         if sha := self._cached(rev, history):

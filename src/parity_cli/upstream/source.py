@@ -51,6 +51,8 @@ def open_upstream(
 @contextmanager
 def open_repository(project: Project, repo: str | None, configured: str | None = None) -> Iterator[Repository]:
     """Open `repo` (a flag), else the one in the environment, else `configured` (a setting), else the project's own."""
+    if repo is not None and not repo.strip():
+        raise ParityError("--upstream-repo is empty. Give a URL or the folder of a clone, or drop the flag.")
     try:
         from parity_cli.upstream import repository
     except ImportError:  # GitPython looks for git as it is imported
