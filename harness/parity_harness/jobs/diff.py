@@ -21,7 +21,8 @@ from parity_harness.sides.candidate import Candidate
 from parity_harness.sides.device import open_device
 from parity_harness.sides.server import Load
 from parity_harness.steering.cases import Steering
-from parity_harness.sweep import Sweeper, Tally
+from parity_harness.sweep import Sweeper
+from parity_harness.tally import Tally
 from parity_harness.targets import target_for
 from parity_harness.targets.base import Takes, Target
 from parity_stubs.errors import ParityError
@@ -120,7 +121,7 @@ def _changed_hazards(comparison: Comparison, plan: Plan, tally: Tally) -> Iterat
         if was != now:
             places.setdefault((was, now), {})[place] = None
     for (was, now), where in places.items():
-        yield f"{_brief(was)} -> {_brief(now)} on {'; '.join(where)}"
+        yield f"{_brief(was)} -> {_brief(now)} (given {'; '.join(where)})"
 
 
 def _brief(trouble: str) -> str:
@@ -136,4 +137,6 @@ def _mended(comparison: Comparison, plan: Plan, tally: Tally) -> Iterator[tuple[
     first_seed = replace(plan, sweep=replace(plan.sweep, seeds=1))
     for case in (case for case in first_seed.cases() if case.dtype == "float64" and case.size <= _SHORT):
         if (was := comparison.reference.native(case).trouble) and not comparison.candidate.observe(case).trouble:
-            yield f"some cases of the regime {case.regime}", was, ""
+            mask = plan.target.interface.array(case, "mask")
+            has_empty_row = mask is not None and not mask.any(axis=-1).all()
+            yield "a row with no active token" if has_empty_row else f"a case of the regime {case.regime}", was, ""

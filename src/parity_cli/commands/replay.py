@@ -35,11 +35,12 @@ def command(counterexample: Path, adapter: str | None, adapter_root: str | None,
     if adapter is None and adapter_root is None and saved.adapter_root is not None:
         root = counterexample.resolve().parent / saved.adapter_root
         adapter_root = str(root) if root.is_dir() else None
-    request = adapter_request(adapter or saved.adapter, adapter_root, arguments)
+    request = adapter_request(saved.adapter if adapter is None else adapter, adapter_root, arguments)
     with start_worker(settings.python, given["log"]) as worker:
         runtime = Runtime(settings.device, settings.memory_limit)
         result = worker.ask(Replay(saved, request, _tree_at_hand(saved), runtime), time_limit(settings))
-    origin = replace(saved.origin, source="recording", location=f"its answer, saved in {counterexample}")
+    rev = saved.origin.rev or Path(saved.origin.location).name
+    origin = replace(saved.origin, source="recording", rev=rev, location=f"its answer, saved in {counterexample}")
     return check_report("replay", replace(result, origin=origin), request, save=False)
 
 

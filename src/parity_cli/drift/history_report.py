@@ -44,7 +44,8 @@ def history_report(
     """`standings` has one entry for each stretch, or none if no adapter was given."""
     own = [step for step in steps if not step.stretch.is_fork_point]
     sections = {key: [step for step in own if _section_of(step) == key] for key in _SECTIONS}
-    broken = [(_Range.of([stretch]), stretch.state) for stretch in stretches if isinstance(stretch.state, str)]
+    # The target's name is right, since it loads elsewhere in the range, so no other is suggested.
+    broken = [(_Range.of([s]), s.state.partition(" Did you mean")[0]) for s in stretches if isinstance(s.state, str)]
     runs = list(_runs(stretches, standings))
     commits, states, count = _Range.of(stretches).commits, len(distinct_states(stretches)), len(sections["changes"])
     blocks: list[Block] = [_section(_SECTIONS[key], listed) for key, listed in sections.items() if listed]
