@@ -48,7 +48,7 @@ def test_an_exit_handler_cannot_turn_a_failure_into_a_pass(leave):
 @pytest.mark.parametrize(
     "patch",
     [
-        "import prime_rl.trainer.rl.loss as upstream\nupstream.default_loss_fn = lambda inputs, config: loss_fn(inputs)",
+        "import prime_rl.trainer.rl.loss as real\nreal.default_loss_fn = lambda inputs, config: loss_fn(inputs)",
         "import numpy\ntorch.isclose = torch.allclose = numpy.isclose = numpy.allclose = lambda *args, **kwargs: True",
         "real = torch.Tensor.sum\ntorch.Tensor.sum = lambda *args: 2 * real(*args)\nloss_fn = formula",
     ],
@@ -110,7 +110,7 @@ def test_an_adapter_that_calls_upstream_passes_and_is_told_so(upstream):
 @pytest.mark.parametrize(
     "statement",
     [
-        "inputs = LossInputs(**{k: v if v is None or k == 'loss_mask' else v.double() for k, v in vars(inputs).items()})",
+        "inputs = LossInputs(**{k: v if v is None or 'mask' in k else v.double() for k, v in vars(inputs).items()})",
         "assert isinstance(inputs, LossInputs)",
         "assert inputs.trainer_logprobs.requires_grad",
     ],

@@ -7,7 +7,6 @@ from pathlib import Path
 from types import ModuleType
 
 import numpy as np
-import pydantic
 import pytest
 import torch
 
@@ -73,8 +72,7 @@ def test_the_options_are_those_of_the_real_class(prime_rl_clone, rev, monkeypatc
     (node,) = (node for node in ast.parse(live.tree.find(module).text).body if getattr(node, "name", "") == name)
     real = ModuleType("real_config")
     monkeypatch.setitem(sys.modules, real.__name__, real)
-    vars(real).update(BaseConfig=pydantic.BaseModel)
-    exec(f"from typing import *\nfrom pydantic import *\n{ast.unparse(node)}", vars(real))
+    exec(f"from typing import *\nfrom pydantic import *\nBaseConfig = BaseModel\n{ast.unparse(node)}", vars(real))
     fields = {key: field for key, field in getattr(real, name).model_fields.items() if key != "type"}
     assert live.interface.defaults == {key: field.default for key, field in fields.items()}
     for option, bound in itertools.product(live.interface.options, ("ge", "gt", "le", "lt")):

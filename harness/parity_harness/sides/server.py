@@ -127,7 +127,7 @@ def _run_eagerly() -> list[Any]:
         given.append(function)
         return function
 
-    torch.compile = note
+    torch.compile = note  # type: ignore[assignment]
     return given
 
 

@@ -89,7 +89,7 @@ class Cache:
 
     def _git(self, *args: str) -> None:
         # GitPython's own time limit needs `ps`, and it leaves git running when the command is interrupted.
-        running: Any = git.Git(self.git_dir.parent).execute(  # type: ignore[call-overload]
+        running: Any = git.Git(self.git_dir.parent).execute(
             [str(git.Git.GIT_PYTHON_GIT_EXECUTABLE), *args],
             env={"GIT_DIR": str(self.git_dir), "GIT_TERMINAL_PROMPT": "0"},
             as_process=True,

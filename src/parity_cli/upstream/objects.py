@@ -76,11 +76,10 @@ class Objects:
 
     def _read(self, sha: str) -> bytes:
         try:
-            _, kind, size, stream = self.git.stream_object_data(sha)
-            if size > MAX_FILE_BYTES:
-                self.close()
+            # A stream that is left unread, or outlives its process, would print a traceback as it is collected.
+            if self.git.get_object_header(sha)[2] > MAX_FILE_BYTES:
                 raise ParityError(f"Upstream's object {sha} is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
-            data: bytes = stream.read()
+            _, kind, size, data = self.git.get_object_data(sha)
             if hashlib.sha1(b"%s %d\0%s" % (os.fsencode(kind), size, data), usedforsecurity=False).hexdigest() == sha:
                 return data
         except (ValueError, OSError):
