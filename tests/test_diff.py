@@ -1,5 +1,6 @@
 """`parity diff`, on repositories that look like prime-rl, and on prime-rl itself."""
 
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -60,7 +61,7 @@ def test_a_renamed_config_class_is_no_change(tmp_path):
     upstream = upstreams.prime_rl(tmp_path / "old", "v0.4.0")
     assert "validator" in upstream.read(upstream.config)
     for file in (upstream.loss, upstream.config):
-        upstream.write(file, upstream.read(file).replace(" LossConfig", " PlainLossConfig"))
+        upstream.write(file, re.sub(r"\bLossConfig\b", "PlainLossConfig", upstream.read(file)))
     upstream.commit("Rename the config")
     run = diff("v0.4.0", "main", "--upstream-repo", upstream.path)
     assert (run.code, changes(run)) == (0, []) and "validators of PlainLossConfig" in run.stdout

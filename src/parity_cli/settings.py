@@ -128,6 +128,8 @@ def _table(value: Any, where: str) -> dict[str, Any]:
 def _overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     """Lay `over` on `base`. A new upstream replaces the old one, whichever kind each is."""
     merged = {key: value for key, value in base.items() if key not in SOURCES or over.keys().isdisjoint(SOURCES)}
+    if "trainer_config" in over:  # it names an adapter, which beats one from a lower level
+        merged.pop("adapter", None)
     for key, value in over.items():
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = {**merged[key], **value} if both_tables else value
