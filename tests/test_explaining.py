@@ -161,3 +161,11 @@ def test_each_mutation_changes_one_place_and_compiles():
     assert len(set(mutated)) == len(mutated) == 13
     assert ast.unparse(module) not in mutated
     assert all("assert x > 1" in text and compile(text, "", "exec") for text in mutated)
+
+
+def test_a_channel_that_is_on_by_default_is_a_warning(live):
+    adapter = variant(("    kl_tau: float = 1e-3,\n", "    kl_tau: float = 1e-3,\n    alpha_sdpo: float = 0.1,\n"))
+    run = parity("check", *live, "--adapter", adapter, "--seeds", 1)
+
+    assert run.code == 0
+    assert "alpha_sdpo is 0.1 by default" in run.json["warnings"][0]["message"]

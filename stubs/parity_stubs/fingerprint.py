@@ -31,7 +31,7 @@ def reachable(tree: Tree, module: Module, name: str) -> list[Statement]:
 
 def fingerprint(tree: Tree, module: Module, name: str) -> str:
     """Return a digest that is the same for two revisions only if `name` runs the same code in both."""
-    return hashlib.sha256("\n".join(map(_code, reachable(tree, module, name))).encode()).hexdigest()
+    return hashlib.sha256("\n".join(filter(None, map(_code, reachable(tree, module, name)))).encode()).hexdigest()
 
 
 @lru_cache(maxsize=1024)
@@ -69,9 +69,13 @@ def _imported(tree: Tree, module: Module, statement: Statement, users: list[Stat
 
 @lru_cache(maxsize=4096)
 def _code(statement: Statement) -> str:
-    """Return the statement's text without comments, layout or docstrings."""
+    """Return the statement's text without comments, layout, docstrings, or the name and place of a config class."""
+    if isinstance(statement.node, ast.ImportFrom) and statement.node.names[0].name.endswith("Config"):
+        return ""
     copy = ast.parse(ast.unparse(statement.node))
     for node in ast.walk(copy):
+        if isinstance(node, ast.arg) and node.annotation and ast.unparse(node.annotation).endswith("Config"):
+            node.annotation = None
         if isinstance(node, Definition) and ast.get_docstring(node) is not None:
             node.body = node.body[1:] or [ast.Pass()]
     return ast.unparse(copy)

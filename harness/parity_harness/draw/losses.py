@@ -25,7 +25,7 @@ _LONG = dict.fromkeys((512, 1023, 1025, 2048, 4097, 8193), ("float64", "float32"
 }
 # A long case repeats one block, which keeps recordings small. An odd length shows a shift or a lost chunk.
 _PERIOD = 61
-_INVARIANCE_STRIDE = 11
+_INVARIANCE_STRIDE = 13
 # A plain token of each role, for the cases that are about something else.
 PLAIN = {"trainer": -0.75, "sampler": -0.875, "logprob": -1.25, "advantage": 1.0, "weight": 0.75}
 

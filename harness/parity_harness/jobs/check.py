@@ -27,6 +27,8 @@ from parity_stubs.errors import ParityError
 
 # Past this share of cases that upstream itself could not decide, a pass says so.
 _MANY_SET_ASIDE = 0.25
+# With this many hazards for each case that was compared, those that remain are the empty ones, and prove nothing.
+_HOPELESS = 9
 _LAYOUTS = ("padding", "chunking", "strided")
 
 
@@ -72,9 +74,12 @@ class Checker:
 
     def result(self) -> Compared:
         request, tally, source = self.request, self.sweeper.tally, self.request.reference
-        if not tally.regimes:
+        run = sum(count.run for count in tally.regimes.values())
+        if not run or (not tally.failures and tally.set_aside["hazard"] > _HOPELESS * run):
             why = "; ".join(f"on {what}, upstream {trouble}" for what, trouble in list(tally.hazards.items())[:1])
-            raise ParityError(f"No case could be compared: {why or 'all were waived or set aside'}.")
+            raise ParityError(
+                f"{'Hardly any' if run else 'No'} case could be compared: {why or 'all were waived or set aside'}."
+            )
         explainer = Explainer(self.comparison, tally, source.origin, request.sweep.fixed.keys())
         findings = [] if request.verdict_only else explainer.findings()
         if tally.failures and not findings:

@@ -190,6 +190,9 @@ class PrimeLoss(Target):
                 message = f"The config passes {name}, which the adapter does not take, so training would crash."
                 notes.append(Note("crash", name, message))
         held = [name for name in _CHANNELS if (name in adapter.named or name in own) and name not in upstream]
+        for name in (name for name in held if name not in own and adapter.defaults.get(name)):
+            message = f"{name} is {adapter.defaults[name]!r} by default, and was held at 0 for this check."
+            notes.append(Note("other", name, f"{message} Unless a config sets it to 0, training gets another loss."))
         own |= dict.fromkeys(held, 0.0)
 
         for name in (name for name in adapter.named if name not in adapter.defaults):
