@@ -13,9 +13,6 @@ from composer_loss.sdpo import sdpo_loss
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from jaxtyping import Bool, Float, Shaped
-    from torch import Tensor
-
     from composer_loss.dpo import PreferencePair
     from composer_loss.records import Inputs
 
@@ -77,22 +74,19 @@ def _policy_loss(inputs: Inputs, low: float, high: float, adv_tau: float, kl_tau
 
     with torch.no_grad():
         k3 = ratio - drift - 1
-        penalised = advantage < 0
+        drops, high_drops, low_drops = (tokens.sum() for tokens in (dropped, dropped & rose, dropped & (advantage < 0)))
+        # A mean over no token is 0.
+        of_mask, of_dropped, of_kept = (count.clamp(min=1) for count in (mask.sum(), drops, kept.sum()))
         metrics = {
-            "masked_mismatch_kl": _mean(k3, over=dropped),
-            "unmasked_mismatch_kl": _mean(k3, over=kept),
-            "is_masked": _mean(dropped, over=mask),
-            "is_masked_low": _mean(fell & penalised, over=mask),
-            "is_masked_high": _mean(rose, over=mask),
-            "masked_advantage_positive": _mean(rewarded, over=dropped),
-            "masked_advantage_negative": _mean(penalised, over=dropped),
+            "masked_mismatch_kl": k3[dropped].sum() / of_dropped,
+            "unmasked_mismatch_kl": k3[kept].sum() / of_kept,
+            "is_masked": drops / of_mask,
+            "is_masked_low": low_drops / of_mask,
+            "is_masked_high": high_drops / of_mask,
+            "masked_advantage_positive": high_drops / of_dropped,
+            "masked_advantage_negative": low_drops / of_dropped,
         }
     return LossOutput(loss, metrics)
-
-
-def _mean(values: Shaped[Tensor, " seq"], *, over: Bool[Tensor, " seq"]) -> Float[Tensor, ""]:
-    """Average over the chosen tokens; with none, 0."""
-    return values[over].sum() / over.sum().clamp(min=1)
 
 
 def _refuse_negative(**options: float) -> None:

@@ -164,9 +164,8 @@ class Side:
         before = case.arrays[name]
         if isinstance(now, np.ndarray):
             return bool(np.array_equal(now, _labels("task" if name == "task" else "group", before)))
-        after = now.detach().cpu()
-        values = (after.float() if after.dtype is torch.bfloat16 else after).numpy()
-        return values.shape == before.shape and bool((values == before).all() or np.isnan(before).any())
+        after = (now.float() if now.dtype is torch.bfloat16 else now).numpy(force=True)
+        return after.shape == before.shape and bool(not np.count_nonzero(after != before) or np.isnan(before).any())
 
     def _array(self, tensor: torch.Tensor) -> Array:
         return tensor.detach().to("cpu", torch.float64, copy=True).numpy()
