@@ -169,3 +169,60 @@ def test_a_channel_that_is_on_by_default_is_a_warning(live):
 
     assert run.code == 0
     assert "alpha_sdpo is 0.1 by default" in run.json["warnings"][0]["message"]
+
+
+def test_a_scripted_adapter_may_do_float32_arithmetic(engine, live):
+    scripted = (
+        "@torch.jit.script\ndef _scaled(kept: torch.Tensor, tau: float):\n    return kept * tau\n\n\ndef loss_fn("
+    )
+    adapter = variant(
+        ("def loss_fn(", scripted),
+        ("kept * (adv_tau * inputs.advantages)", "_scaled(kept, adv_tau) * inputs.advantages"),
+    )
+    result = engine.check(adapter, upstream_path=str(live[1]), seeds=2)
+
+    assert (result.findings, result.provenance.cast_down) == ((), True)
+
+
+def test_an_adapter_that_edits_its_config_fails(engine, live):
+    Path("mine.py").write_text(
+        EXAMPLE.read_text()
+        + "def annealed(inputs, loss_config):\n"
+        + "    result = loss_fn(inputs, **{k: v for k, v in vars(loss_config).items() if k != 'type'})\n"
+        + "    loss_config.kl_tau *= 0.5\n"
+        + "    return result\n"
+    )
+    (finding,) = engine.check("mine.py:annealed", upstream_path=str(live[1]), seeds=1).findings
+
+    assert "changes config.kl_tau" in finding.message
+
+
+def test_a_chunked_softmax_must_rescale(engine, live):
+    Path("mine.py").write_text(
+        "def logprobs(logits, index):\n"
+        "    logits = logits.double()\n"
+        "    parts = [(part.amax(-1), part) for part in logits.split(4096, -1)]\n"
+        "    total = sum((part - top[..., None]).exp().sum(-1) for top, part in parts)\n"
+        "    return logits.gather(-1, index[..., None])[..., 0] - total.log() - logits.amax(-1)\n"
+    )
+    settings = {"upstream_path": str(live[1]), "target": "prime-rl:logprobs", "seeds": 1}
+    regimes = engine.check("mine.py:logprobs", **settings).regimes
+
+    assert [name for name, count in regimes.items() if count.matched < count.run] == ["long"]
+
+
+def test_a_verl_loss_that_ignores_the_global_batch_is_warned(engine, verl_wheels):
+    Path("mine.py").write_text(
+        "from verl.trainer.ppo.core_algos import agg_loss\n"
+        "def gpg(log_prob, advantages, response_mask, loss_agg_mode):\n"
+        "    terms = (-log_prob * advantages).masked_fill(~response_mask, 0)\n"
+        "    return agg_loss(terms, response_mask, loss_agg_mode), {}\n"
+    )
+    result = engine.check("mine.py:gpg", upstream_path=str(verl_wheels["0.9.1"]), target="verl:loss/gpg", seeds=1)
+    with_config = Path("mine.py").read_text().replace("loss_agg_mode):", "loss_agg_mode, config):")
+    Path("mine.py").write_text(with_config)
+    warned = engine.check("mine.py:gpg", upstream_path=str(verl_wheels["0.9.1"]), target="verl:loss/gpg", seeds=1)
+
+    assert not result.findings and not warned.findings
+    assert any("global_batch_info" in text for text in result.unchecked)
+    assert any("global_batch_info" in text for text in warned.warnings)

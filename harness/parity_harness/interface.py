@@ -35,12 +35,13 @@ _FLOATS = (*LOGPROBS, "advantage", "weight", "reward", "value", "logits")
 
 @dataclass(frozen=True)
 class Field:
-    """One input array. Its axes are some of "row", "token" and "vocab"."""
+    """One input array. Its axes are some of "row", "token" and "vocab". An `integer` mask is passed as int64."""
 
     name: str
     role: Role
     axes: tuple[str, ...] = ("token",)
     optional: bool = False
+    integer: bool = False
 
     @property
     def is_float(self) -> bool:

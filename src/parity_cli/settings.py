@@ -25,6 +25,13 @@ _NOT_BLANK = r"\S"
 Text = Annotated[str, msgspec.Meta(pattern=_NOT_BLANK)]
 
 
+class _NotGiven(str):
+    """A default that `is` can tell from the same text typed by the user."""
+
+
+DEFAULT_TARGET = _NotGiven("prime-rl:default")
+
+
 class WaiverSetting(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A range of an input, of `log_ratio` or of an option, in which the adapter differs on purpose."""
 
@@ -40,7 +47,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     name: Text | None = None
     adapter: Text | None = None
     adapter_root: Text | None = None
-    target: Text = "prime-rl:default"
+    target: Text = DEFAULT_TARGET
     upstream_rev: Text | None = None
     upstream_repo: Text | None = None
     upstream_path: Text | None = None

@@ -947,6 +947,16 @@ def index_selected(t):
     return t.mapped(lambda values: values.index_select(0, chosen)).total
 
 
+@faulty("length")
+def long_path_forgets_the_options(t):
+    return t.but(high=0.2, low=0.2, adv_tau=1.0, kl_tau=1e-3).total if t.length > 70_000 else t.total
+
+
+@faulty("length")
+def long_path_forgets_the_region(t):
+    return t.but(inside=torch.ones_like(t.mask)).total if t.length > 1024 else t.total
+
+
 @correct
 def change_by_plain_expm1(t):
     """Carries the rounding of the log-ratio into the probability, which in bfloat16 is far."""

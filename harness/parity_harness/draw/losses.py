@@ -9,7 +9,16 @@ from dataclasses import replace
 import numpy as np
 
 from parity_harness.case import Array, Case
-from parity_harness.draw.scales import Rng, backward_scale, draw_options, edge_values, generator, magnitude, pick
+from parity_harness.draw.scales import (
+    Rng,
+    backward_scale,
+    draw_options,
+    edge_values,
+    generator,
+    magnitude,
+    pick,
+    unlike_defaults,
+)
 from parity_harness.draw.tokens import REGIMES, draw_tokens
 from parity_harness.dtypes import grid, round_to
 from parity_harness.interface import Interface, with_array
@@ -21,8 +30,9 @@ _LONG = dict.fromkeys((512, 1023, 1025, 2048, 4097, 8193), ("float64", "float32"
     **dict.fromkeys((256, 1024, 4096, 8192, 16_385), ("float32",)),
     32_769: ("bfloat16",),
     65_537: ("float64",),
-    131_072: ("float32", "bfloat16"),
+    131_072: ("bfloat16",),
 }
+_LONG_AND_VARIED = (1025, 4099, 16_387, 131_072)
 # A long case repeats one block, which keeps recordings small. An odd length shows a shift or a lost chunk.
 _PERIOD = 61
 _INVARIANCE_STRIDE = 13
@@ -50,6 +60,7 @@ def fixed_cases(interface: Interface, dtypes: Sequence[str]) -> Iterator[Case]:
         yield from (replace(case, regime="edges") for case in _edges(rng, interface, dtype))
         for length in (length for length, where in _LONG.items() if dtype in where):
             yield long_case(rng, interface, length, dtype)
+    yield from (_varied_long_case(interface, length) for length in _LONG_AND_VARIED)
     yield from _probes(interface)
 
 
@@ -73,6 +84,24 @@ def long_case(rng: Rng, interface: Interface, length: int, dtype: str) -> Case:
             arrays[field.name] = (rng.random(shape) < 0.9) | (length % 2 == 1) | (length > 1e5)
     options = {option.name: 1.0 for option in interface.options if option.required}
     block = Case(arrays, options, dtype, "long", scale=0.75, test_invariances=length == 1025)
+    return interface.take(block, "token", np.arange(length) % _PERIOD)
+
+
+def _varied_long_case(interface: Interface, length: int) -> Case:
+    """Return a case that holds a path for long sequences to every option, both signs and the trust region."""
+    rng, shape = generator("varied", length), (2, _PERIOD) if "row" in interface.axes else (_PERIOD,)
+    fields = [replace(field, optional=False) for field in interface.fields]
+    arrays = draw_tokens(rng, fields, "wide_diff", shape, "float32")
+    for field in fields:
+        if field.role in ("advantage", "weight"):
+            arrays[field.name] = round_to(
+                rng.uniform(-1.0 if field.role == "advantage" else 0.2, 2.0, shape), "float32"
+            )
+        elif field.role == "mask":
+            arrays[field.name] = rng.random(shape) < 0.8
+    options = unlike_defaults(rng, interface.options)
+    options |= {o.name: o.choices[length % len(o.choices)] for o in interface.options if o.kind == "choice"}
+    block = Case(arrays, options, "float32", "long", scale=0.375)
     return interface.take(block, "token", np.arange(length) % _PERIOD)
 
 

@@ -53,6 +53,16 @@ def draw_options(rng: Rng, options: Sequence[Option]) -> dict[str, Any]:
     }
 
 
+def unlike_defaults(rng: Rng, options: Sequence[Option]) -> dict[str, Any]:
+    """Return every number near its default, yet off it and unlike its neighbours."""
+    values = {}
+    for number, option in enumerate(options):
+        if option.kind == "float":
+            nearby = (option.default or 0.1) * (0.625 + 0.125 * (number % 3) if number % 2 else 1.375)
+            values[option.name] = draw_option(rng, option) if option.problem(nearby) else nearby
+    return values
+
+
 def draw_option(rng: Rng, option: Option) -> Any:
     if option.kind == "choice":
         return pick(rng, option.choices)

@@ -56,8 +56,8 @@ class Explainer:
 
     def _explain(self, failures: Sequence[Outcome]) -> Iterator[Finding]:
         sampler = Sampler(self.comparison, self.pinned)
-        for _ in range(_ROUNDS):
-            if not (sample := sampler.sample(failures)):
+        for number in range(_ROUNDS):
+            if not (sample := sampler.sample(failures, certain=number == 0)):
                 return
             first, *others = sample
             if on_fresh_adapter(self.comparison, History(), first.case, first.check).status != "fail":

@@ -22,15 +22,18 @@ class Sampler:
     comparison: Comparison
     pinned: Collection[str]
 
-    def sample(self, failures: Sequence[Outcome]) -> list[Outcome]:
-        """Return the smallest failure of the commonest kind, then a spread of others, each confirmed."""
+    def sample(self, failures: Sequence[Outcome], *, certain: bool) -> list[Outcome]:
+        """Return the smallest failure of the commonest kind, then a spread of others, each confirmed.
+
+        `certain` means that the sweep confirmed some of them. Otherwise all may prove to be rounding.
+        """
         if not failures:
             return []
         commonest = Counter(outcome.judgment.kind for outcome in failures).most_common(1)[0][0]
         ranked = sorted(failures, key=lambda o: (_RANK.get(o.case.dtype, 2), o.judgment.kind != commonest, o.case.size))
         smallest = next((seen for o in ranked if (seen := self.comparison.examine(o)).status == "fail"), None)
         if smallest is None:  # a second look needs a second call, which an adapter with state may answer differently
-            return ranked[:1]
+            return ranked[:1] if certain else []
         # Packed cases hide their sequences, and steered ones sit on the adapter's own thresholds: both blur a test.
         plain = [o for o in failures if o.case.regime not in ("packed", "steered")] or failures
         precise = [o for o in plain if o.case.dtype in _RANK] or plain

@@ -29,6 +29,7 @@ from parity_stubs.errors import ParityError
 _MANY_SET_ASIDE = 0.25
 # With this many hazards for each case that was compared, those that remain are the empty ones, and prove nothing.
 _HOPELESS = 9
+_OVER_WAIVED = 3
 _LAYOUTS = ("padding", "chunking", "strided")
 
 
@@ -80,6 +81,8 @@ class Checker:
             raise ParityError(
                 f"{'Hardly any' if run else 'No'} case could be compared: {why or 'all were waived or set aside'}."
             )
+        if not tally.failures and (waived := tally.set_aside["waived"]) > _OVER_WAIVED * run:
+            raise ParityError(f"The waivers leave only {run:,} of {run + waived:,} cases to compare. Narrow them.")
         explainer = Explainer(self.comparison, tally, source.origin, request.sweep.fixed.keys())
         findings = [] if request.verdict_only else explainer.findings()
         if tally.failures and not findings:
@@ -136,6 +139,9 @@ class Checker:
         ]
         if worse:
             yield f"Upstream stays finite on {worse[0]}, and the adapter does not. Such a batch would spoil a step."
+        if self.comparison.live and not tally.failures:
+            cases = ((self.plan.fit(case), text) for case, text in self.target.advisories())
+            yield from {text for case, text in cases if self.comparison.evaluate(case).status == "fail"}
         for waiver in self.comparison.waivers:
             if not tally.waived[waiver] and not self.request.verdict_only:
                 yield f"The waiver {waiver} no longer matches any difference. Remove it."
@@ -161,7 +167,7 @@ class Checker:
                 which = f"the {min(parts)} under " * (len(parts) == 1 and interface.policy is not None)
                 yield f"{which}the invariance {name} (upstream does not keep it either)"
         if self.comparison.candidate.loaded.compiles:
-            yield "the code that torch.compile would generate (the adapter ran eagerly)"
+            yield "the code that torch.compile or torch.jit.script would generate (the adapter ran eagerly)"
         if self.comparison.live is None:
             skipped = [f"bitwise {name}" for name in self.target.invariances if self._needs_live(name)]
             steps = ", ".join(

@@ -83,6 +83,8 @@ def load_adapter(
         raise ParityError(f"{shown} has no {attribute!r}. {suggest(attribute, names)}") from None
     if not callable(function):
         raise ParityError(f"{request.spec} is a {type(function).__name__}, and an adapter must be a function.")
+    if isinstance(function, type):
+        raise ParityError(f"{request.spec} is a class. Make an instance at the top of its module, and name that.")
     return function, modules, shown, hashes
 
 

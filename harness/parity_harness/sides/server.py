@@ -118,7 +118,7 @@ def serve(channel: Channel) -> None:
 
 
 def _run_eagerly() -> list[Any]:
-    """Replace `torch.compile`, and return the list in which what it is given collects."""
+    """Replace the compilers, whose code cannot be traced. Return the list in which what they are given collects."""
     given: list[Any] = []
 
     def note(function: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -127,7 +127,7 @@ def _run_eagerly() -> list[Any]:
         given.append(function)
         return function
 
-    torch.compile = note  # type: ignore[assignment]
+    torch.compile = torch.jit.script = note  # type: ignore[assignment]
     return given
 
 

@@ -75,7 +75,7 @@ class Side:
                 inputs[field.name] = None if array is None else _labels(field.role, array)
                 continue
             tensor = torch.from_numpy(array)
-            kind = dtype if field.is_float else torch.int64 if self.target.integer_mask else tensor.dtype
+            kind = dtype if field.is_float else torch.int64 if field.integer else tensor.dtype
             inputs[field.name] = tensor.to(self.device, kind, copy=True, memory_format=torch.contiguous_format)
         if policy := self.target.interface.policy:
             inputs[policy.name].requires_grad_()

@@ -86,8 +86,11 @@ class Tracer(TorchFunctionMode):
         if op == "detach":
             self._detaches |= {Site(*place, op): None} if first.requires_grad else {}
             return func(*args, **kwargs)
-        before = _numbers(first)  # the operation may be in place
-        operands = list(_operands(op, args[1:], kwargs))
+        try:
+            before = _numbers(first)  # the operation may be in place
+            operands = list(_operands(op, args[1:], kwargs))
+        except RuntimeError:  # under vmap a tensor has no numbers of its own
+            return self._noting_precision(op, first, func(*args, **kwargs))
         result = func(*args, **kwargs)
         for part, (kind, gap, taken, other) in enumerate(_decided(op, first, before, operands, result)):
             constant = float(other.item()) if other is not None and other.size == 1 else None

@@ -14,7 +14,7 @@ import numpy as np
 from parity_harness.case import Array, Case
 from parity_harness.decision import Site, Trace
 from parity_harness.draw.losses import PLAIN
-from parity_harness.draw.scales import draw_option, generator
+from parity_harness.draw.scales import generator, unlike_defaults
 from parity_harness.interface import LOGPROBS, with_options
 from parity_harness.reference.live import LiveReference
 from parity_harness.result import Branch
@@ -48,7 +48,8 @@ class Steering:
         constants = {constant for trace in self.candidate_traces for constant in trace.constants} - theirs
         own = sorted({abs(constant) for constant in constants} - {0.0, 1.0, 2.0}, key=lambda c: -abs(math.log(c)))
         own = own[:_MAX_CONSTANTS]
-        for options in self._option_sets():
+        other = unlike_defaults(generator("steered"), self.target.interface.options)
+        for options in [{}, other] if other else [{}]:
             yield from self._around_roots(options, own)
         yield from self._at_constants(own)
 
@@ -148,16 +149,6 @@ class Steering:
 
     def _case(self, columns: Columns, options: Mapping[str, Any], dtype: str) -> Case:
         return self.prepare(with_options(self.target.token_case(columns, dtype, "steered"), options))
-
-    def _option_sets(self) -> list[dict[str, Any]]:
-        """Return the defaults, and one set in which every number is off its default and unlike its neighbours."""
-        rng, other = generator("steered"), {}
-        for number, option in enumerate(self.target.interface.options):
-            if option.kind == "float":
-                nearby = (option.default or 0.1) * (0.625 + 0.125 * (number % 3)) if number % 2 else None
-                nearby = nearby or (option.default or 0.1) * 1.375
-                other[option.name] = draw_option(rng, option) if option.problem(nearby) else nearby
-        return [{}, other] if other else [{}]
 
     @property
     def _floats(self) -> list[Any]:

@@ -48,7 +48,9 @@ def read_interface(target: str, tree: Tree, *, per_task: bool = False) -> Interf
     if len(matches) > 1:
         raise ParityError(f"that name is in two registries. Say {' or '.join(matches)}.")
     if not matches:
-        raise ParityError(f"it has no such target. {suggest(target, map(short_name, offers))}")
+        raise ParityError(
+            f"it has no such target. {suggest(target, map(short_name, offers))} `parity targets` lists them."
+        )
     interface = offers[matches[0]]()
     if not per_task:
         return interface

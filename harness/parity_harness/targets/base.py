@@ -66,7 +66,6 @@ class Target(ABC):
     conditioning: ClassVar[Literal["autograd", "noise", "own"]] = "autograd"
     # Names of the parts of the value, along its first axis. A loss, which is one number, has none.
     outputs: ClassVar[tuple[str, ...]] = ()
-    integer_mask: ClassVar[bool] = False
 
     def __init__(self, interface: Interface) -> None:
         self.interface = interface
@@ -99,6 +98,10 @@ class Target(ABC):
         """Run a packed case through the trainer's own code."""
         raise NotImplementedError
 
+    def advisories(self) -> Iterator[tuple[Case, str]]:
+        """Yield cases for what only some runs do, each with the warning that a mismatch on it draws."""
+        return iter(())
+
     def stand_ins(self) -> dict[str, dict[str, Any]]:
         """Return, by module, the names that an adapter may import when there is no live upstream."""
         return {}
@@ -114,7 +117,9 @@ class Target(ABC):
     def entry(cls, tree: Tree) -> Module:
         module = find_module(tree, cls.project.module)
         if module is None:
-            raise ParityError(f"it has no module {cls.project.module}. Is it really {cls.project.name}?")
+            raise ParityError(
+                f"it has no module {cls.project.module}. Is it really {cls.project.name}? --target names the project."
+            )
         return module
 
 
@@ -137,6 +142,15 @@ class Signature:
     @property
     def defaults(self) -> dict[str, Any]:
         return {name: item.default for name, item in self.named.items() if item.default is not item.empty}
+
+
+def unchanged(config: Any, call: Callable[[], Any]) -> Any:
+    """Make a call, and refuse one that edits its config object."""
+    before = {name: dict(value) if type(value) is dict else value for name, value in vars(config).items()}
+    result = call()
+    for name in (name for name, value in before.items() if vars(config).get(name) != value):
+        raise BadReturn(f"changes config.{name}, which the trainer shares between calls")
+    return result
 
 
 def describe(returned: Any) -> str:

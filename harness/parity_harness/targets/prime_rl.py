@@ -25,6 +25,7 @@ from parity_harness.targets.base import (
     Target,
     describe,
     is_tensor,
+    unchanged,
 )
 from parity_harness.targets.prime_rl_source import PRIME_RL, loss_tables, read_loss
 from parity_stubs.errors import ParityError, suggest
@@ -168,9 +169,10 @@ class PrimeLoss(Target):
             takes = dataclasses.replace(takes, notes=(Note("crash", "signature", message),))
 
         def call(inputs: Inputs, options: Mapping[str, Any]) -> Any:
+            made = config(**options)
             if parameter.kind is parameter.KEYWORD_ONLY:
-                return _watched(function, pack(inputs), **{parameter.name: config(**options)}, **own)
-            return _watched(function, pack(inputs), config(**options), **own)
+                return unchanged(made, lambda: _watched(function, pack(inputs), **{parameter.name: made}, **own))
+            return unchanged(made, lambda: _watched(function, pack(inputs), made, **own))
 
         return call, takes
 
@@ -190,9 +192,12 @@ class PrimeLoss(Target):
                 message = f"The config passes {name}, which the adapter does not take, so training would crash."
                 notes.append(Note("crash", name, message))
         held = [name for name in _CHANNELS if (name in adapter.named or name in own) and name not in upstream]
-        for name in (name for name in held if name not in own and adapter.defaults.get(name)):
-            message = f"{name} is {adapter.defaults[name]!r} by default, and was held at 0 for this check."
-            notes.append(Note("other", name, f"{message} Unless a config sets it to 0, training gets another loss."))
+        for name in held:
+            if value := own.get(name, adapter.defaults.get(name)):
+                message = (
+                    f"{name} is {value!r} {'in the config' if name in own else 'by default'}, and was held at 0 here."
+                )
+                notes.append(Note("other", name, f"{message} What it adds in training is not checked."))
         own |= dict.fromkeys(held, 0.0)
 
         for name in (name for name in adapter.named if name not in adapter.defaults):

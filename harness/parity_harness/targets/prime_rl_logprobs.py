@@ -46,6 +46,7 @@ _REGIMES: dict[str, Callable[[Rng, _Shape], Array]] = {
 _SIZES = ((1, 1, 8), (2, 4, 16), (3, 6, 40))
 # Real vocabularies and long sequences, each past the sizes at which kernels chunk.
 _LARGE = ((1, 2, 1025), (1, 1, 8193), (1, 2, 32_000), (1, 1, 151_936), (1, 1025, 3), (2, 4097, 2), (1, 131_072, 2))
+_UNEVEN = (300, 5000, 151_936)
 _PERIOD = 61
 
 
@@ -98,6 +99,11 @@ class PrimeLogprobs(Target):
                 index = case.arrays["index"].copy()
                 index[0, 0] = words - 1
                 yield replace(with_array(case, "index", index), regime="long")
+        for words, rise in itertools.product(_UNEVEN, (8.0, -8.0, 400.0)):
+            # Equal blocks would give each chunk of the vocabulary the same maximum, and hide a missing rescale.
+            logits = round_to(np.floor(np.linspace(0.0, 16.0, words)) * rise / 16 + np.arange(words) % 3, "float32")
+            arrays = {"logits": np.tile(logits, (1, 2, 1)), "index": np.array([[words // 2, words // 7]])}
+            yield Case(arrays, {}, "float32", "long", scale=0.75)
 
     def token_case(self, columns: Mapping[str, Array], dtype: str, regime: str) -> Case:
         first = columns["logits"]

@@ -92,5 +92,7 @@ class VerlAdvantage(VerlTarget):
     def ignored(self, case: Case, value: Array) -> Array | None:
         """Masked positions count only in an output where upstream zeroes them all; GAE leaves leftovers there."""
         masked = ~case.arrays["response_mask"]
+        if any(field.role == "value" and "token" in field.axes for field in self.interface.fields):
+            return masked  # its leftovers come from the values, and so may be zero by chance
         leftovers: Array = masked & (masked & (value != 0)).any(axis=(1, 2), keepdims=True)
         return leftovers

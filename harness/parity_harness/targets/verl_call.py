@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from parity_harness.interface import Interface
-from parity_harness.targets.base import Arguments, Call, Inputs, Modules, Signature, Takes, Target
+from parity_harness.targets.base import Arguments, Call, Inputs, Modules, Signature, Takes, Target, unchanged
 from parity_harness.targets.verl_source import OPTION_OF_ARGUMENT, VERL, Family, functions, read_function
 from parity_stubs.errors import ParityError, suggest
 from parity_stubs.stand_ins import Config, config_class
@@ -15,11 +15,11 @@ from parity_stubs.tree import Tree
 
 # verl's trainer always passes these, so an adapter's own default for one is never used.
 _ALWAYS_PASSED = ("loss_agg_mode", "gamma", "lam", *OPTION_OF_ARGUMENT)
+_ALSO_IN_CONFIG = ("clip_", "gamma", "lam", "norm_adv_")
 
 
 class VerlTarget(Target):
     project = VERL
-    integer_mask = True
     family: ClassVar[Family]
 
     @classmethod
@@ -36,7 +36,11 @@ class VerlTarget(Target):
         config_type = getattr(modules(module), name) if name else self._config_type("Config")
         fields = {field.name: field for field in interface.fields}
         option_names = [option.name for option in interface.options]
-        wanted = {*signature.named, *([*interface.parameters, *fields] if signature.takes_all else [])}
+        as_arguments = {OPTION_OF_ARGUMENT.get(name, name) for name in interface.parameters}
+        in_config = {name for name in option_names if name not in as_arguments or name.startswith(_ALSO_IN_CONFIG)}
+        # `**kwargs` gets what the trainer passes, which leaves out the function's own options, such as epsilon.
+        private = set(option_names) - in_config - set(_ALWAYS_PASSED)
+        wanted = {*signature.named, *({*interface.parameters, *fields} - private if signature.takes_all else ())}
         passed = {name: key for name in wanted if (key := OPTION_OF_ARGUMENT.get(name, name)) in option_names}
         omissible = {name for name in signature.defaults if name not in _ALWAYS_PASSED} if arguments else set()
         extra = arguments.extra if arguments else {}
@@ -45,9 +49,10 @@ class VerlTarget(Target):
             values = {**interface.defaults, **options}
             keywords = {name: value for name, value in inputs.items() if name in wanted}
             keywords |= {name: values[key] for name, key in passed.items() if key in options or name not in omissible}
-            if "config" in wanted:
-                keywords["config"] = _config(config_type, values)
-            return function(**keywords, **extra)
+            if "config" not in wanted:
+                return function(**keywords, **extra)
+            config = _config(config_type, values)
+            return unchanged(config, lambda: function(**keywords, config=config, **extra))
 
         if arguments is None:
             return call, Takes()
@@ -58,9 +63,6 @@ class VerlTarget(Target):
         for name in set(own) - extra.keys() - signature.defaults.keys():
             hint = "Add --per-task." if name == "task" else f"Upstream's are: {', '.join(interface.parameters)}."
             raise ParityError(f"The adapter needs the argument {name}, which {interface.function} lacks. {hint}")
-        as_arguments = {OPTION_OF_ARGUMENT.get(name, name) for name in interface.parameters}
-        in_config = {name for name in option_names if name not in as_arguments or name.startswith("clip_")}
-        in_config |= {"gamma", "lam"}
         ignores = set(option_names) - set(passed.values()) - (in_config if "config" in wanted else set())
         ignores |= {name for name, field in fields.items() if field.optional and name not in wanted}
         defaults = {key: signature.defaults[name] for name, key in passed.items() if name in omissible}

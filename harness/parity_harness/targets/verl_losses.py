@@ -9,7 +9,7 @@ import numpy as np
 from parity_harness.case import Case
 from parity_harness.draw.scales import generator
 from parity_harness.draw.tokens import draw_tokens
-from parity_harness.interface import Field
+from parity_harness.interface import Field, with_options
 from parity_harness.targets.base import BadReturn, Returned, describe, is_tensor
 from parity_harness.targets.verl_call import VerlTarget
 from parity_harness.targets.verl_source import Family
@@ -22,6 +22,11 @@ _MASKS = (
     ("1111", "1000", "1011"),
     ("1110", "0000", "0100"),
     ("0000", "0000", "0000"),
+)
+_GLOBAL_BATCH = {"dp_size": 2, "batch_num_tokens": 100, "global_batch_size": 7}
+_GLOBAL_BATCH_WARNING = (
+    "The adapter does not follow config.global_batch_info as upstream does. Where the trainer fills that table, "
+    "the loss would be scaled by the micro-batch and not by the whole batch."
 )
 
 
@@ -51,6 +56,11 @@ class VerlLoss(VerlTarget):
     def fixed_cases(self, dtypes: Sequence[str]) -> Iterator[Case]:
         yield from self._aggregation_cases(dtypes)
         yield from super().fixed_cases(dtypes)
+
+    def advisories(self) -> Iterator[tuple[Case, str]]:
+        if "global_batch_info" in self.interface.defaults:
+            for case in self._aggregation_cases(["float32"]):
+                yield with_options(case, {"global_batch_info": _GLOBAL_BATCH}), _GLOBAL_BATCH_WARNING
 
     def _aggregation_cases(self, dtypes: Sequence[str]) -> Iterator[Case]:
         options = self.interface.options

@@ -95,7 +95,8 @@ def read_function(tree: Tree, entry: Module, family: Family, name: str, node: as
         key = OPTION_OF_ARGUMENT.get(argument.arg, argument.arg)
         declared = read_option(tree, entry, key, None, default)
         if key in known:
-            fields.append(replace(known[key], optional=default is not None))
+            integer = known[key].role == "mask" and not (family.registry == "loss" and _passes_bool_masks(tree))
+            fields.append(replace(known[key], optional=default is not None, integer=integer))
         elif key in configured:
             options[key] = configured[key]
         elif declared.default is not None:
@@ -116,6 +117,11 @@ def read_function(tree: Tree, entry: Module, family: Family, name: str, node: as
         config=f"{place[0].source.module}:{place[1].name}" if place else None,
         unchecked=tuple(unchecked),
     )
+
+
+def _passes_bool_masks(tree: Tree) -> bool:
+    """Tell whether the trainer casts the mask before it calls a loss. Otherwise it is a slice of the attention mask."""
+    return b'"response_mask"].to(bool)' in (tree.files.read("verl/workers/utils/losses.py") or b"")
 
 
 def _ranged(option: Option) -> Option:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from parity_cli.checking.trainer_config import read_trainer_config
-from parity_cli.settings import Settings
+from parity_cli.settings import DEFAULT_TARGET, Settings
 from parity_cli.stored.recordings import SHIPPED, read_recording
 from parity_cli.upstream import Upstream, open_upstream
 from parity_cli.worker import DEFAULT_SECONDS
@@ -23,7 +23,6 @@ from parity_harness.waivers import quantities
 from parity_stubs.errors import ParityError, suggest
 
 BUNDLED_ADAPTER = "composer_loss:loss_fn"
-DEFAULT_TARGET = Settings().target
 
 
 def check_request(settings: Settings, repo: str | None) -> Check:
@@ -126,7 +125,8 @@ def _recording(settings: Settings) -> Recording:
     path = SHIPPED if settings.recording is None else Path(settings.recording).expanduser()
     recording = read_recording(path)
     recorded = recording.interface.target
-    if settings.target.lower() not in (recorded, short_name(recorded), DEFAULT_TARGET):
+    if settings.target is not DEFAULT_TARGET and settings.target.lower() not in (recorded, short_name(recorded)):
+        project_of(settings.target)
         which = "The shipped recording" if settings.recording is None else f"The recording {path}"
         raise ParityError(f"{which} is of {recorded}. For {settings.target}, give --upstream-rev or --upstream-path.")
     where = "shipped with parity" if settings.recording is None else str(path)
