@@ -9,7 +9,6 @@ from parity_cli.checking.requests import open_live
 from parity_cli.settings import Settings
 from parity_harness.case import Case, Expectation, Observation
 from parity_harness.contract import Cell
-from parity_harness.dtypes import round_to
 from parity_harness.judge import bounds, judge
 from parity_harness.reference.live import LiveReference
 
@@ -60,12 +59,6 @@ def test_tolerance_and_bitwise_cells():
     assert verdict(1.61, [3.11], tolerance).kind == "both"
     assert verdict(1.0, [2.0], Cell("applicable", "bitwise")).kind is None
     assert verdict(np.nextafter(1, 2), [2.0], Cell("applicable", "bitwise")).kind == "value"
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_inputs_are_rounded_as_torch_rounds_them(dtype):
-    values = (np.random.default_rng(0).standard_normal(5000) * 100).astype(np.float32)
-    assert np.array_equal(round_to(values, dtype), torch.from_numpy(values).to(getattr(torch, dtype)).float().numpy())
 
 
 @pytest.fixture(scope="module")

@@ -69,6 +69,8 @@ class _Trial:
         try:
             with Candidate(self.context.nursery, load_of(request), self.patience) as candidate:
                 checker = Checker(request, candidate, clean.comparison.live)
+                if set(checker.plan.takes.notes) - set(clean.plan.takes.notes):
+                    return "warned"
                 comparison = replace(clean.comparison, candidate=candidate)
                 sweeper = Sweeper(
                     comparison,

@@ -167,7 +167,7 @@ class Checker:
                 which = f"the {min(parts)} under " * (len(parts) == 1 and interface.policy is not None)
                 yield f"{which}the invariance {name} (upstream does not keep it either)"
         if self.comparison.candidate.loaded.compiles:
-            yield "the code that torch.compile or torch.jit.script would generate (the adapter ran eagerly)"
+            yield "the code that torch.jit.script or torch.compile would generate (the adapter ran eagerly)"
         if self.comparison.live is None:
             skipped = [f"bitwise {name}" for name in self.target.invariances if self._needs_live(name)]
             steps = ", ".join(
