@@ -20,6 +20,7 @@ case "$2 $3" in
     echo "${*:3}" >>"$CALLS"; echo "pip's chatter"; sleep "${PIP_SECONDS:-0}"
     if [[ $4 == download ]]; then touch "${*: -2:1}/verl-$(cut -d= -f3 <<<"${!#}")-py3-none-any.whl"; fi
     exit "${PIP_STATUS:-0}" ;;
+"-m compileall") ;;
 -m*) printf '%s\n' "$PWD" "$PARITY_CACHE_DIR" "${@:3}"; exit "${STATUS:-0}" ;;
 *) exec "$REAL_PYTHON" "$@" ;;
 esac
