@@ -19,6 +19,8 @@ from parity_harness.interface import Interface, with_options
 from parity_harness.result import Cause
 
 _KL_TERM = "the KL term"
+# Finding the terms takes only a few cases. A cause that is built on them is still tested on all.
+_TRIED = 6
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ def _terms(evidence: Evidence) -> Iterator[Term]:
 def _is_linear(evidence: Evidence, at: Callable[[float, Case], Expectation]) -> bool:
     """Tell whether an option matters, and doubling it doubles its effect, on the cases at hand."""
     matters = False
-    for outcome in (*evidence.failing, *evidence.matches):
+    for outcome in (*evidence.failing[:_TRIED], *evidence.matches[:_TRIED]):
         case, once = outcome.case, outcome.expectation
         none, twice = at(0.0, case), at(2.0, case)
         if not evidence.agrees(
