@@ -24,7 +24,7 @@ from parity_harness.waivers import waived
 _REFINE_ABOVE = 0.3
 # Where upstream itself needs more than this, the allowance has missed a source of rounding, and cannot be relied on.
 _UPSTREAM_SHARE = 0.5
-_SETTLING_ROUNDS = 3
+SETTLING_ROUNDS = 3
 
 # hazard: upstream gives no finite answer. unclear: upstream's own rounding decides the case, so nothing can be said.
 Status = Literal["match", "fail", "hazard", "unclear", "waived"]
@@ -64,7 +64,7 @@ class Comparison:
     def live(self) -> LiveReference | None:
         return self.reference if isinstance(self.reference, LiveReference) else None
 
-    def evaluate(self, case: Case, check: str = "", rounds: int = _SETTLING_ROUNDS) -> Outcome:
+    def evaluate(self, case: Case, check: str = "", rounds: int = SETTLING_ROUNDS) -> Outcome:
         """Run both sides on one case, and decide it."""
         collect = self.candidate.start_observing([(case, ""), (case, check)] if check else [(case, "")])
         expectation, seen = self.reference.expect(case), collect()
@@ -90,7 +90,7 @@ class Comparison:
         judgment = self.judge(outcome, observed, canonical or native)
         return replace(outcome, status="fail" if judgment.kind else "match", judgment=judgment)
 
-    def examine(self, outcome: Outcome, rounds: int = _SETTLING_ROUNDS) -> Outcome:
+    def examine(self, outcome: Outcome, rounds: int = SETTLING_ROUNDS) -> Outcome:
         """Clear the candidate of whatever rounding, upstream's own behaviour or a waiver accounts for."""
         if outcome.status not in ("match", "fail") or (outcome.status == "match" and not self._is_close(outcome)):
             return outcome
@@ -206,7 +206,7 @@ class Comparison:
         if wrong is not None and wrong.shape == inside.shape:  # credit only the waivers that cover a difference
             used = tuple(waiver for waiver in used if (ranges[waiver] & wrong).any())
         if self.live:
-            rest = self._without(outcome, inside, _SETTLING_ROUNDS, "waived")
+            rest = self._without(outcome, inside, SETTLING_ROUNDS, "waived")
             return replace(rest, waivers=(*used, *rest.waivers)) if rest.status != "fail" else rest
         if wrong is not None and wrong.shape == inside.shape and (wrong & ~inside).any():
             return None

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from parity_harness.case import Case, Observation
+from parity_harness.comparison import SETTLING_ROUNDS
+from parity_harness.dtypes import grid
 from parity_harness.jobs.session import Context, Plan, versions
 from parity_harness.judge import bounds, judge
 from parity_harness.reference.live import LiveReference
@@ -18,8 +20,6 @@ from parity_harness.steering.cases import Steering
 from parity_harness.stored import Answer, Recording
 from parity_harness.targets.base import Takes
 from parity_stubs.errors import ParityError
-
-_SETTLING_ROUNDS = 3
 
 
 def record(request: Record, context: Context) -> Recording:
@@ -83,10 +83,10 @@ def _answer(reference: LiveReference, rules: Rules, drawn: Case) -> Iterator[Ans
 
 def _settled(reference: LiveReference, rules: Rules, case: Case) -> Case | None:
     settled: Case | None = case
-    for _ in range(_SETTLING_ROUNDS):
+    for _ in range(SETTLING_ROUNDS):
         if settled is None:
             break
-        near = reference.edges(settled, rules.edge_eps, "float32" if case.dtype == "float64" else case.dtype)
+        near = reference.edges(settled, rules.edge_eps, grid(case.dtype))
         if not near.any():
             return settled
         settled = reference.side.target.interface.without_tokens(settled, near)

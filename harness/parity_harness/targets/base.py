@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -13,7 +13,7 @@ from parity_harness.contract.model import INVARIANCES
 from parity_harness.draw import losses
 from parity_harness.interface import Interface
 from parity_harness.origin import Project
-from parity_stubs.errors import ParityError
+from parity_stubs.errors import ParityError, suggest
 from parity_stubs.syntax import Module, find_module
 from parity_stubs.tree import Tree
 
@@ -142,6 +142,15 @@ class Signature:
     @property
     def defaults(self) -> dict[str, Any]:
         return {name: item.default for name, item in self.named.items() if item.default is not item.empty}
+
+
+def unknown_option(name: str, known: Iterable[str]) -> ParityError:
+    return ParityError(f"Neither upstream nor the adapter has an option {name!r}. {suggest(name, known)}")
+
+
+def left_at_defaults(names: Sequence[str]) -> tuple[str, ...]:
+    """Return what the report says of the adapter's own parameters that no case sets."""
+    return (f"{', '.join(names)} (the adapter's own; left at its defaults)",) if names else ()
 
 
 def unchanged(config: Any, call: Callable[[], Any]) -> Any:

@@ -25,10 +25,12 @@ from parity_harness.targets.base import (
     Target,
     describe,
     is_tensor,
+    left_at_defaults,
     unchanged,
+    unknown_option,
 )
 from parity_harness.targets.prime_rl_source import PRIME_RL, loss_tables, read_loss
-from parity_stubs.errors import ParityError, suggest
+from parity_stubs.errors import ParityError
 from parity_stubs.stand_ins import config_class
 from parity_stubs.tree import Tree
 
@@ -183,7 +185,7 @@ class PrimeLoss(Target):
         for name in (name for name in given.extra if name not in (given.as_trainer or ())):  # these came from --set
             if name not in adapter.named:
                 known = {*upstream, *adapter.named} - {*_CHANNELS}
-                raise ParityError(f"Neither upstream nor the adapter has an option {name!r}. {suggest(name, known)}")
+                raise unknown_option(name, known)
             if name in _CHANNELS and given.extra[name] != 0:
                 raise ParityError(f"{name} is always held at 0, since upstream has no such term. Drop that --set.")
         for name in given.as_trainer or ():
@@ -210,8 +212,7 @@ class PrimeLoss(Target):
                 message = f"The adapter needs {name}, which the config's kwargs lack, so training would crash."
                 notes.append(Note("crash", name, message))
         unchecked = [f"{', '.join(held)} (held at 0; upstream has no such terms)"] if held else []
-        if idle := [name for name in adapter.defaults if name not in (*upstream, *own)]:
-            unchecked.append(f"{', '.join(idle)} (the adapter's own; left at its defaults)")
+        unchecked += left_at_defaults([name for name in adapter.defaults if name not in (*upstream, *own)])
         defaults = {name: value for name, value in adapter.defaults.items() if name in upstream}
         return own, Takes(frozenset(upstream) - taken, defaults, tuple(unchecked), tuple(notes))
 

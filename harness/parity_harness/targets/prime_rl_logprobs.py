@@ -24,9 +24,10 @@ from parity_harness.targets.base import (
     Target,
     describe,
     is_tensor,
+    left_at_defaults,
+    unknown_option,
 )
 from parity_harness.targets.prime_rl_source import PRIME_RL, find_function
-from parity_stubs.errors import ParityError, suggest
 from parity_stubs.tree import Tree
 
 _FUNCTION = "selective_log_softmax"
@@ -69,9 +70,8 @@ class PrimeLogprobs(Target):
         extra = arguments.extra if arguments else {}
         own = list(Signature.of(function).named)[2:]
         for name in extra.keys() - own:
-            raise ParityError(f"Neither upstream nor the adapter has an option {name!r}. {suggest(name, own)}")
-        idle = [name for name in own if name not in extra]
-        unchecked = (f"{', '.join(idle)} (the adapter's own; left at its defaults)",) if idle else ()
+            raise unknown_option(name, own)
+        unchecked = left_at_defaults([name for name in own if name not in extra])
         return lambda inputs, _: function(inputs["logits"], inputs["index"], **extra), Takes(unchecked=unchecked)
 
     def unpack(self, returned: Any) -> Returned:

@@ -7,9 +7,20 @@ from functools import partial
 from typing import Any, ClassVar
 
 from parity_harness.interface import Interface
-from parity_harness.targets.base import Arguments, Call, Inputs, Modules, Signature, Takes, Target, unchanged
+from parity_harness.targets.base import (
+    Arguments,
+    Call,
+    Inputs,
+    Modules,
+    Signature,
+    Takes,
+    Target,
+    left_at_defaults,
+    unchanged,
+    unknown_option,
+)
 from parity_harness.targets.verl_source import OPTION_OF_ARGUMENT, VERL, Family, functions, read_function
-from parity_stubs.errors import ParityError, suggest
+from parity_stubs.errors import ParityError
 from parity_stubs.stand_ins import Config, config_class
 from parity_stubs.tree import Tree
 
@@ -58,16 +69,14 @@ class VerlTarget(Target):
             return call, Takes()
         own = [name for name in signature.named if name not in (*fields, *passed, "config", *interface.parameters)]
         for name in extra.keys() - own:
-            hint = suggest(name, [*option_names, *own])
-            raise ParityError(f"Neither upstream nor the adapter has an option {name!r}. {hint}")
+            raise unknown_option(name, [*option_names, *own])
         for name in set(own) - extra.keys() - signature.defaults.keys():
             hint = "Add --per-task." if name == "task" else f"Upstream's are: {', '.join(interface.parameters)}."
             raise ParityError(f"The adapter needs the argument {name}, which {interface.function} lacks. {hint}")
         ignores = set(option_names) - set(passed.values()) - (in_config if "config" in wanted else set())
         ignores |= {name for name, field in fields.items() if field.optional and name not in wanted}
         defaults = {key: signature.defaults[name] for name, key in passed.items() if name in omissible}
-        idle = [name for name in own if name not in extra]
-        unchecked = (f"{', '.join(idle)} (the adapter's own; left at its defaults)",) if idle else ()
+        unchecked = left_at_defaults([name for name in own if name not in extra])
         return call, Takes(frozenset(ignores), defaults, unchecked)
 
     def stand_ins(self) -> dict[str, dict[str, Any]]:
