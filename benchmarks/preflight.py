@@ -22,7 +22,7 @@ MAX_MEGABYTES = 500
 def prepare(root: Path) -> list[str]:
     """Build the tests' project, and return the arguments that check it."""
     sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-    from preflight_project import MODES, RECAP, arguments, build_project
+    from support.preflight_project import MODES, RECAP, arguments, build_project
 
     return list(arguments(root / "config/run.yaml", RECAP, "c2", MODES["c2"], build_project(root)))
 

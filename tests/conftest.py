@@ -1,4 +1,4 @@
-"""Fixtures for every test. `support.py` has the plain helpers."""
+"""Fixtures for every test. `support` has the plain helpers."""
 
 import os
 from pathlib import Path
@@ -51,8 +51,8 @@ def verl_wheels():
 
 @pytest.fixture(scope="module")
 def engine():
-    from engine import Engine
     from parity_cli.worker import start_worker
+    from support.engine import Engine
 
     with start_worker(None) as worker:
         yield Engine(worker)

@@ -1,0 +1,104 @@
+"""`parity diff`, on repositories that look like prime-rl, and on prime-rl itself."""
+
+import re
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support import parity, upstreams
+
+
+@pytest.fixture
+def upstream(tmp_path, monkeypatch):
+    made = upstreams.prime_rl(tmp_path / "upstream", "v0.5.0", "v0.6.0", "v0.8.0")
+    monkeypatch.setenv("PRIME_RL_REPO", str(made.path))
+    return made
+
+
+def diff(*args):
+    return parity("diff", *args, "--seeds", 1)
+
+
+def changes(run):
+    return [change["message"] for change in run.json["changes"]]
+
+
+def test_a_change_of_interface_alone_passes(upstream):
+    run = diff("v0.6.0", "v0.8.0")
+    assert run.code == 0
+    assert changes(run) == ["Inputs renamed: teacher_logprobs -> ref_logprobs", "Inputs added: loss_weights (optional)"]
+    assert "Not compared: loss_weights, ref_logprobs, teacher_logprobs (only one side has them" in run.stdout
+
+
+def test_a_new_formula_fails_with_its_smallest_case(upstream):
+    run = diff("v0.5.0", "v0.6.0")
+    assert (run.code, run.json["findings"][0]["tokens"]) == (1, 1)
+    assert "Options added: dppo_mask_low = 0.2, dppo_mask_high = 0.2" in run.stdout
+    assert "yours" not in run.stdout and "adapter" not in run.stdout
+    assert not Path(".parity").exists()
+
+
+def test_a_default_alone_is_a_change_unless_it_is_fixed(upstream):
+    upstream.set_default("dppo_mask_low", 0.1)
+    run = diff("v0.8.0", "HEAD")
+    assert run.code == 1 and "Defaults changed: dppo_mask_low 0.2 -> 0.1" in changes(run)
+    fixed = diff("v0.8.0", "HEAD", "--set", "dppo_mask_low=0.3")
+    assert fixed.code == 0 and "values other than dppo_mask_low = 0.3" in fixed.stdout
+
+
+def test_a_projects_waivers_and_options_hide_nothing(upstream):
+    upstream.set_default("kl_tau", 0.5)
+    Path("pyproject.toml").write_text(
+        '[tool.parity]\nset = { kl_tau = 0.1 }\nwaivers = [{ quantity = "kl_tau", min = 0, reason = "ours" }]'
+    )
+    assert diff("v0.8.0", "HEAD", "--set", "adv_tau=2").code == 1
+
+
+def test_a_renamed_config_class_is_no_change(tmp_path):
+    upstream = upstreams.prime_rl(tmp_path / "old", "v0.4.0")
+    assert "validator" in upstream.read(upstream.config)
+    for file in (upstream.loss, upstream.config):
+        upstream.write(file, re.sub(r"\bLossConfig\b", "PlainLossConfig", upstream.read(file)))
+    upstream.commit("Rename the config")
+    run = diff("v0.4.0", "main", "--upstream-repo", upstream.path)
+    assert (run.code, changes(run)) == (0, []) and "validators of PlainLossConfig" in run.stdout
+
+
+def test_a_folder_against_a_wheel(upstream):
+    shutil.copytree(upstream.path, "old/prime", ignore=shutil.ignore_patterns(".git"))
+    upstream.change_metric()
+    with zipfile.ZipFile("prime.whl", "w") as wheel:
+        for file in upstream.path.rglob("*.py"):
+            wheel.write(file, file.as_posix().rpartition("src/")[2])
+    run = diff("old/prime/", "prime.whl")
+    assert (run.code, changes(run)) == (0, ["Metrics changed: is_masked"])
+    assert run.json["a"]["commit"] is None and "prime -> prime.whl" in run.stdout
+
+
+def test_a_folder_that_only_shares_a_branchs_name_is_not_read(upstream):
+    Path("main").mkdir()
+    assert diff("main", "v0.8.0").json["a"]["commit"] == upstream.head
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        (("v0.8.0", "nowhere"), "no revision 'nowhere'"),
+        (("v0.8.0", "./nowhere"), "nowhere"),
+        (("v0.8.0", "HEAD"), "cannot parse"),
+        (("v0.6.0", "v0.8.0", "--set", "kl_tua=1"), "kl_tau"),
+        (("v0.6.0", "v0.8.0", "--set", "kl_tau=-1"), "must be >= 0"),
+    ],
+)
+def test_what_cannot_be_compared_is_an_error(upstream, args, said):
+    upstream.break_loss()
+    run = diff(*args)
+    assert run.code == 2 and said in run.json["error"]
+
+
+def test_the_real_releases(prime_rl_clone):
+    same = diff("v0.6.0", "v0.8.0", "--upstream-repo", prime_rl_clone)
+    assert same.code == 0 and "teacher_logprobs -> ref_logprobs" in same.stdout and "loss_weights (opt" in same.stdout
+    assert diff("v0.5.0", "v0.6.0", "--upstream-repo", prime_rl_clone).code == 1

@@ -1,0 +1,227 @@
+"""What a user sees of a mismatch, and of a pass's strength, through the command."""
+
+import ast
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from parity_harness.mutation import mutations
+from support import ROOT, parity, upstreams
+from support.engine import spec
+
+EXAMPLE = ROOT / "examples" / "prime_rl" / "my_loss.py"
+
+
+@pytest.fixture(scope="module")
+def live(tmp_path_factory):
+    return ["--upstream-path", upstreams.prime_rl(tmp_path_factory.mktemp("explaining") / "upstream").path]
+
+
+def variant(*changes):
+    """Write the example adapter with some text replaced, and return its spec."""
+    text = EXAMPLE.read_text()
+    for old, new in changes:
+        assert old in text
+        text = text.replace(old, new)
+    Path("mine.py").write_text(text)
+    return "mine.py:loss_fn"
+
+
+def test_the_readme_shows_the_real_mismatch(live):
+    run = parity("check", *live, "--adapter", f"{EXAMPLE}:detached")
+
+    shown = (ROOT / "README.md").read_text().partition("\nMISMATCH")[2].partition("  Replay:")[0].splitlines()[1:]
+    assert run.code == 1
+    assert len(shown) > 6
+    counts = re.compile(r"in [\d,]+ of [\d,]+ cases")
+    assert counts.sub("", "\n".join(shown)) in counts.sub("", run.stdout)
+
+
+def test_a_counterexample_fails_until_the_adapter_is_mended(live):
+    adapter = variant(("* drift.exp())", "* drift.detach().exp())"))
+    (finding,) = parity("check", *live, "--adapter", adapter, "--seeds", 1).json["findings"]
+
+    assert (finding["judgment"], finding["tokens"], finding["cause_kind"]) == ("gradient_accuracy", 1, "detach")
+    assert parity("replay", finding["counterexample"]).code == 1
+    variant()
+    assert parity("replay", finding["counterexample"]).code == 0
+
+
+def test_two_faults_make_two_findings(engine, live):
+    Path("mine.py").write_text(
+        EXAMPLE.read_text()
+        .replace("terms = terms * inputs.loss_weights", "pass")
+        .replace("inputs.inference_logprobs\n", "inputs.inference_logprobs\n    drift = drift.clamp(min=-40.0)\n")
+    )
+    result = engine.check("mine.py:loss_fn", upstream_path=str(live[1]))
+
+    assert sorted(finding.cause.kind for finding in result.findings) == ["clamp", "weights"]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("two_sided_region", "with a negative advantage, a token whose probability rises is dropped past 0.2"),
+        ("log_ratio_clamped", "a clamp of the log-ratio at -20 and 20"),
+        ("thresholds_swapped", "dppo_mask_high and dppo_mask_low are swapped"),
+        ("mask_off_by_one", "loss_mask is read one position late"),
+        ("token_mean", "divided by the number of active tokens"),
+    ],
+)
+def test_a_cause_gives_its_particulars(engine, live, name, words):
+    (finding,) = engine.check(spec("open_set", name), upstream_path=str(live[1])).findings
+    assert words in finding.cause.text
+
+
+def test_where_no_cause_fits_only_the_place_is_given(live):
+    run = parity("check", *live, "--adapter", spec("open_set", "epsilon_in_ratio"))
+
+    assert run.json["findings"][0]["cause"] is None
+    assert "Consistent with" not in run.stdout
+    assert "The gradient differs at: log-ratio from" in run.stdout
+
+
+def test_the_edge_of_a_trust_region_is_located(engine, live):
+    adapter = variant(("moved <= high", "moved <= high + 1e-4"))
+    (finding,) = engine.check(adapter, upstream_path=str(live[1])).findings
+
+    assert "is dropped past 0.2001 (upstream: dropped past 0.2)" in finding.cause.text
+
+
+def test_a_decision_that_went_one_way_only_is_reported(live):
+    adapter = variant(("    moved = ", "    assert not (inputs.inference_logprobs > 0).any()\n    moved = "))
+    run = parity("check", *live, "--adapter", adapter, "--seeds", 1)
+
+    assert run.code == 0
+    assert re.search(r"seen both ways; one way only: gt at mine\.py:\d+ \(adapter\)", run.stdout)
+
+
+def test_the_page_maps_the_disagreement_and_needs_nothing_else(live):
+    parity("check", *live, "--adapter", spec("open_set", "two_sided_region"), "--seeds", 1, "--html", "page.html")
+
+    page = Path("page.html").read_text()
+    positive, negative = page.split("advantage -1")
+    cells = re.compile(r"<title>trainer ([\d.e-]+), inference ([\d.e-]+): both differ")
+    moves = [[float(t) - float(i) for t, i in cells.findall(half)] for half in (positive, negative)]
+    assert max(moves[0]) < -0.2 < 0.2 < min(moves[1])
+    assert not re.search(r"<script|src=|href=|url\(", page)
+
+
+def test_an_audit_lists_survivors_and_code_that_never_ran(live):
+    Path("mine.py").write_text(
+        textwrap.dedent(
+            """\
+            from prime_rl.trainer.rl.loss import LossOutputs
+
+            def nll(inputs, smoothing=0):
+                terms = -inputs.trainer_logprobs
+                if smoothing:
+                    terms = terms + smoothing * 2.5
+                if inputs.loss_weights is not None:
+                    terms = terms * inputs.loss_weights.detach()
+                return LossOutputs(terms[inputs.loss_mask].sum(), {})
+            """
+        )
+    )
+    before = Path("mine.py").read_bytes()
+    run = parity("audit", *live, "--target", "prime-rl:ce", "--adapter", "mine.py:nll", "--seeds", 1)
+
+    mutants = run.json["mutants"]
+    assert run.code == 0
+    assert [(m["line"], m["change"]) for m in mutants["survivors"]] == [
+        (8, "inputs.loss_weights.detach()  ->  inputs.loss_weights")
+    ]
+    assert mutants["killed"] == mutants["total"] - 1 > 5
+    assert {m["line"] for m in mutants["not_run"]} == {6}
+    assert Path("mine.py").read_bytes() == before
+
+
+def test_an_audit_first_proves_the_adapter(live):
+    run = parity("audit", *live, "--adapter", f"{EXAMPLE}:detached", "--seeds", 1)
+
+    assert (run.code, run.json["mutants"]) == (1, {"total": 0, "killed": 0})
+
+
+def test_the_bundled_adapter_leaves_only_equivalent_survivors(live):
+    mutants = parity("audit", *live).json["mutants"]
+
+    assert mutants["total"] >= 50
+    for change in (mutant["change"] for mutant in mutants["survivors"]):
+        # A detach of what feeds only a comparison, or the temperature of the DPO channel, which is switched off.
+        assert "detach()" in change or change == "0.1  ->  0.101"
+
+
+def test_each_mutation_changes_one_place_and_compiles():
+    module = ast.parse("def f(x: int = 3):\n    assert x > 1\n    return -x.exp() * 2 if x > 0 else x.sum()\n")
+    mutated = [ast.unparse(mutation.applied_to(module)) for mutation in mutations(module)]
+
+    assert len(set(mutated)) == len(mutated) == 13
+    assert ast.unparse(module) not in mutated
+    assert all("assert x > 1" in text and compile(text, "", "exec") for text in mutated)
+
+
+def test_a_channel_that_is_on_by_default_is_a_warning(live):
+    adapter = variant(("    kl_tau: float = 1e-3,\n", "    kl_tau: float = 1e-3,\n    alpha_sdpo: float = 0.1,\n"))
+    run = parity("check", *live, "--adapter", adapter, "--seeds", 1)
+
+    assert run.code == 0
+    assert "alpha_sdpo is 0.1 by default" in run.json["warnings"][0]["message"]
+
+
+def test_a_scripted_adapter_may_do_float32_arithmetic(engine, live):
+    scripted = (
+        "@torch.jit.script\ndef _scaled(kept: torch.Tensor, tau: float):\n    return kept * tau\n\n\ndef loss_fn("
+    )
+    adapter = variant(
+        ("def loss_fn(", scripted),
+        ("kept * (adv_tau * inputs.advantages)", "_scaled(kept, adv_tau) * inputs.advantages"),
+    )
+    result = engine.check(adapter, upstream_path=str(live[1]), seeds=2)
+
+    assert (result.findings, result.provenance.cast_down) == ((), True)
+
+
+def test_an_adapter_that_edits_its_config_fails(engine, live):
+    Path("mine.py").write_text(
+        EXAMPLE.read_text()
+        + "def annealed(inputs, loss_config):\n"
+        + "    result = loss_fn(inputs, **{k: v for k, v in vars(loss_config).items() if k != 'type'})\n"
+        + "    loss_config.kl_tau *= 0.5\n"
+        + "    return result\n"
+    )
+    (finding,) = engine.check("mine.py:annealed", upstream_path=str(live[1]), seeds=1).findings
+
+    assert "changes config.kl_tau" in finding.message
+
+
+def test_a_chunked_softmax_must_rescale(engine, live):
+    Path("mine.py").write_text(
+        "def logprobs(logits, index):\n"
+        "    logits = logits.double()\n"
+        "    parts = [(part.amax(-1), part) for part in logits.split(4096, -1)]\n"
+        "    total = sum((part - top[..., None]).exp().sum(-1) for top, part in parts)\n"
+        "    return logits.gather(-1, index[..., None])[..., 0] - total.log() - logits.amax(-1)\n"
+    )
+    settings = {"upstream_path": str(live[1]), "target": "prime-rl:logprobs", "seeds": 1}
+    regimes = engine.check("mine.py:logprobs", **settings).regimes
+
+    assert [name for name, count in regimes.items() if count.matched < count.run] == ["long"]
+
+
+def test_a_verl_loss_that_ignores_the_global_batch_is_warned(engine, verl_wheels):
+    Path("mine.py").write_text(
+        "from verl.trainer.ppo.core_algos import agg_loss\n"
+        "def gpg(log_prob, advantages, response_mask, loss_agg_mode):\n"
+        "    terms = (-log_prob * advantages).masked_fill(~response_mask, 0)\n"
+        "    return agg_loss(terms, response_mask, loss_agg_mode), {}\n"
+    )
+    result = engine.check("mine.py:gpg", upstream_path=str(verl_wheels["0.9.1"]), target="verl:loss/gpg", seeds=1)
+    with_config = Path("mine.py").read_text().replace("loss_agg_mode):", "loss_agg_mode, config):")
+    Path("mine.py").write_text(with_config)
+    warned = engine.check("mine.py:gpg", upstream_path=str(verl_wheels["0.9.1"]), target="verl:loss/gpg", seeds=1)
+
+    assert not result.findings and not warned.findings
+    assert any("global_batch_info" in text for text in result.unchecked)
+    assert any("global_batch_info" in text for text in warned.warnings)
