@@ -7,12 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from parity_cli.api import Result, assert_parity, check
-    from parity_harness.contract import Cell, Contract, load_contract
+    from parity_cli.contract import load_contract
+    from parity_harness.contract import Cell, Contract
     from parity_stubs.errors import ParityError
 
 __all__ = ["Cell", "Contract", "ParityError", "Result", "assert_parity", "check", "load_contract"]
 
-_HOMES = {"parity_stubs.errors": {"ParityError"}, "parity_harness.contract": {"Cell", "Contract", "load_contract"}}
+_HOMES = {
+    "parity_stubs.errors": {"ParityError"},
+    "parity_harness.contract": {"Cell", "Contract"},
+    "parity_cli.contract": {"load_contract"},
+}
 
 
 def __getattr__(name: str) -> Any:

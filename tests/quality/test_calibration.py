@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from parity_cli.checking.requests import open_live
+from parity_cli.contract import load_contract
 from parity_cli.settings import Settings
-from parity_harness.contract import load_contract
 from parity_harness.dtypes import FORMATS
 from parity_harness.judge import bounds, judge
 from parity_harness.reference.live import LiveReference

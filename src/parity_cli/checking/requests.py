@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from parity_cli.checking.trainer_config import read_trainer_config
+from parity_cli.contract import load_contract
 from parity_cli.settings import DEFAULT_TARGET, Settings
 from parity_cli.stored.recordings import SHIPPED, read_recording
 from parity_cli.upstream import Upstream, open_upstream
 from parity_cli.worker import DEFAULT_SECONDS
-from parity_harness.contract import load_contract
 from parity_harness.dtypes import dtype_name
 from parity_harness.interface import Interface
 from parity_harness.request import DEFAULT_SEEDS, AdapterRequest, Check, Live, Runtime, Sweep, Waiver

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from parity_cli.contract import load_contract
 from parity_cli.flags import pairs
 from parity_cli.logprobs.report import ERROR_DATA, report
 from parity_cli.logprobs.survey import survey
@@ -13,7 +14,6 @@ from parity_cli.progress import progress
 from parity_cli.readers import Chunk, find_files, read_chunks
 from parity_cli.reports.model import Report
 from parity_cli.verdict import VerdictCommand
-from parity_harness.contract import load_contract
 from parity_harness.dtypes import dtype_name
 
 
