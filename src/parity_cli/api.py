@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parity_cli.checking.run import run_checks
+from parity_cli.notices import with_notices
 from parity_cli.reports import json, terminal
 from parity_cli.settings import load_settings
 from parity_stubs.errors import ParityError
@@ -41,7 +42,7 @@ def check(adapter: str | Callable[..., Any] | None = None, **settings: Any) -> R
     given = {name: _plain(value) for name, value in settings.items()}
     given |= {name: [given[name]] for name in ("batch", "dtype") if isinstance(given.get(name), str)}
     repo, only = given.pop("upstream_repo", None), given.pop("only", None)
-    report = run_checks(load_settings({**given, "adapter": _spec(adapter)}, only), repo)
+    report = with_notices(lambda: run_checks(load_settings({**given, "adapter": _spec(adapter)}, only), repo))
     if report.error is not None:
         raise ParityError(report.error)
     text = io.StringIO()

@@ -1,4 +1,4 @@
-"""The flags that several commands share."""
+"""The flags that several commands share. One that writes a file takes a type from `outputs`, which guards it."""
 
 import tomllib
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
+from parity_cli.outputs import LOG
 from parity_stubs.errors import ParityError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -36,7 +37,9 @@ adapter = together(
 )
 only = click.option("--only", metavar="NAME", help="Use one of the checks that [tool.parity] lists.")
 per_task = click.option("--per-task", is_flag=True, help="Run upstream on each task's rows alone.")
-trainer_config = click.option("--trainer-config", metavar="TOML", help="Take the adapter and kwargs from prime-rl's.")
+trainer_config = click.option(
+    "--trainer-config", multiple=True, metavar="FILE", help="Take the adapter and kwargs from prime-rl's config files."
+)
 set_option = click.option("--set", multiple=True, metavar="OPTION=VALUE", help="Fix an option for both sides.")
 sweep_size = together(
     click.option("--dtype", multiple=True, metavar="DTYPE", help="Also sweep this optional dtype: float16."),
@@ -51,17 +54,20 @@ worker = together(
     click.option("--python", metavar="EXE", help="Run the worker in this interpreter's environment."),
     click.option("--timeout", type=float, metavar="SECONDS", help="The worker's time limit."),
     click.option("--memory-limit", type=float, metavar="GIB", help="What the adapter may allocate (default 8)."),
-    click.option("--log", metavar="FILE", help="Keep the end of what the adapter and upstream print."),
+    click.option("--log", type=LOG, metavar="FILE", help="Keep the end of what the adapter and upstream print."),
 )
 
 
 def pairs(values: Sequence[str], flag: str) -> dict[str, str]:
-    """Parse a repeated `NAME=VALUE` flag. Of two values for one name, the last wins."""
-    parts = [value.partition("=") for value in values]
-    for name, sign, rest in parts:
-        if not sign or not name.strip():
-            raise ParityError(f"{flag} takes NAME=VALUE, not {name + sign + rest!r}.")
-    return {name.strip(): rest.strip() for name, _, rest in parts}
+    """Parse a repeated `NAME=VALUE` flag."""
+    parsed: dict[str, str] = {}
+    for pair in values:
+        name, sign, value = map(str.strip, pair.partition("="))
+        if not sign or not name:
+            raise ParityError(f"{flag} takes NAME=VALUE, not {pair!r}.")
+        if parsed.setdefault(name, value) != value:
+            raise ParityError(f"{flag} gives {name} as {parsed[name]!r} and as {value!r}. Keep one.")
+    return parsed
 
 
 def options(values: Sequence[str]) -> dict[str, Any]:

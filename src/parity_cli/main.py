@@ -24,6 +24,8 @@ COMMANDS = {
     "preflight": "Hold a run's config against a rules file.",
     "init": "Pin upstream in pyproject.toml, and write a CI workflow.",
 }
+# What terminals, schedulers and limits send to end a process. Each is taken as Ctrl-C is.
+_ENDING_SIGNALS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGVTALRM", "SIGPWR")
 
 
 class _Parity(click.Group):
@@ -55,27 +57,34 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (getattr(signal, name) for name in _ENDING_SIGNALS if hasattr(signal, name)):
+        if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands
+            signal.signal(number, signal.default_int_handler)
     try:
         code = cli.main(prog_name="parity", standalone_mode=False)
-    except (click.Abort, KeyboardInterrupt):
-        click.echo("Interrupted.", err=True)
-        code = 130
-    except click.ClickException as error:
-        error.show()
-        code = 2
     except SystemExit:  # click's answer to a closed pipe
         code = 2
-    except Exception as error:
-        from parity_cli.reports.safe_text import log_safe
-        from parity_cli.verdict import describe
-
-        with suppress(OSError):
-            click.echo(log_safe(f"Error: {describe(error)}"), err=True)
-        code = 2
+    except (Exception, KeyboardInterrupt) as error:
+        code = _report_failure(error)
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
         except OSError:  # a full disk; Python would try again as it exits, and turn the code into 120
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(code or 0)
+
+
+def _report_failure(error: BaseException) -> int:
+    """Report what happened outside any command, such as a misspelt one, and return the exit code."""
+    from parity_cli.reports.safe_text import log_safe
+    from parity_cli.verdict import describe, void_reports
+
+    interrupted = isinstance(error, click.Abort | KeyboardInterrupt)
+    message = "Interrupted." if interrupted else describe(error)
+    with suppress(OSError):
+        void_reports(sys.argv[1:], message)
+        if isinstance(error, click.ClickException):
+            error.show()
+        else:
+            click.echo(message if interrupted else log_safe(f"Error: {message}"), err=True)
+    return 130 if interrupted else 2

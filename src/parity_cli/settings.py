@@ -5,20 +5,27 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
+from parity_cli import notices
+from parity_cli.checking.trainer_config import read_trainer_config
+from parity_cli.settings_file import as_table, find_pyproject, find_unread, own_table
+from parity_cli.specs import Spec
 from parity_stubs.errors import ParityError, suggest
-from parity_stubs.text import read_toml
 
 VERSION = 1
 MAX_SEEDS = 100_000
 MAX_SECONDS = 7 * 24 * 3600
 
 SOURCES = ("upstream_rev", "upstream_path", "recording")
-_PATHS = ("upstream_path", "recording", "adapter_root", "trainer_config")
+# The settings that hold paths, those that name a function, and those that are a path if they match the pattern.
+_PATHS = ("upstream_path", "recording", "adapter_root", "trainer_config", "batch")
+_SPECS = ("adapter", "reference")
+_NAMES_OR_PATHS = {"contract": r"/|\.toml$", "python": r"/", "upstream_repo": r"^[^:]*$"}
 _NOT_BLANK = r"\S"
 
 # An unset variable, as in --adapter "$ADAPTER", must not select the default.
@@ -53,7 +60,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     upstream_path: Text | None = None
     recording: Text | None = None
     set: dict[str, Any] = {}
-    trainer_config: Text | None = None
+    trainer_config: tuple[Text, ...] = ()
     batch: tuple[Text, ...] = ()
     field: dict[str, str] = {}
     per_task: bool = False
@@ -68,17 +75,24 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     waivers: tuple[WaiverSetting, ...] = ()
 
 
+KEYS = (*Settings.__struct_encode_fields__, "checks")
+
+
 def load_settings(flags: Mapping[str, Any], only: str | None = None) -> list[Settings]:
     """Return the project's checks (one, if it lists none) with `flags` applied to each. `only` picks one by name."""
     given = {key: value for key, value in flags.items() if value not in (None, (), {}, []) and value is not False}
-    file = find_pyproject()
+    file = find_pyproject(KEYS)
     checks = _read_checks(file) if file else [{}]
     if only is not None:
         names = [str(check["name"]) for check in checks if "name" in check]
         if only not in names:
             raise ParityError(f"No check in [tool.parity] is named {only!r}. {suggest(only, names)}")
         checks = [check for check in checks if check.get("name") == only]
-    return [from_flags(_overlay(check, given)) for check in checks]
+    settings = [_with_flags(check, given, file.parent if file else Path.cwd()) for check in checks]
+    names_nothing = any(check.adapter is None and not check.trainer_config for check in settings)
+    if "adapter" in flags and names_nothing and (unread := find_unread(file)):
+        notices.warn(f"No adapter was named, and the settings in {unread} were not read. Run parity in that folder.")
+    return settings
 
 
 def from_flags(flags: Mapping[str, Any]) -> Settings:
@@ -86,50 +100,20 @@ def from_flags(flags: Mapping[str, Any]) -> Settings:
     return _convert(flags, "the flags")
 
 
-def find_pyproject() -> Path | None:
-    """Return the nearest pyproject.toml with `[tool.parity]`, looking no higher than the repository's root."""
-    for folder in (Path.cwd(), *Path.cwd().parents):
-        file = folder / "pyproject.toml"
-        if file.is_file() and own_table(file) is not None:
-            return file
-        if (folder / ".git").exists():
-            break
-    return None
-
-
-def own_table(file: Path) -> dict[str, Any] | None:
-    """Return `[tool.parity]`, with '_' in its keys. A misspelt heading is an error: ignored, it would void the gate."""
-    document = read_toml(file)
-    nested = [(outer, inner) for outer, table in document.items() if isinstance(table, dict) for inner in table]
-    for heading in (*document, *(f"{outer}.{inner}" for outer, inner in nested)):
-        if heading != "tool.parity" and re.fullmatch(r"(tools?\.)?parity([-_](rl|cli))?", heading, re.IGNORECASE):
-            raise ParityError(f"{file} has a table [{heading}], which parity does not read. Name it [tool.parity].")
-    return _table(document["tool"]["parity"], f"[tool.parity] in {file}") if ("tool", "parity") in nested else None
-
-
 def _read_checks(file: Path) -> list[dict[str, Any]]:
     where = f"[tool.parity] in {file}"
-    shared = own_table(file) or {}
+    shared = own_table(file, KEYS) or {}
     if (version := shared.pop("version", VERSION)) != VERSION:
         remedy = "Upgrade parity" if isinstance(version, int) and version > VERSION else f"Write version = {VERSION}"
         raise ParityError(f"{where} has version {version!r}, and this parity reads version {VERSION}. {remedy}.")
     listed = shared.pop("checks", [{}])
     if not isinstance(listed, list) or not listed:
         raise ParityError(f"In {where}, checks must be one or more [[tool.parity.checks]] tables.")
-    checks = [_overlay(shared, _table(check, where)) for check in listed]
+    checks = [_overlay(shared, as_table(check, where)) for check in listed]
     names = Counter(_convert(check, where).name for check in checks)
     if repeated := [name for name, count in names.items() if name is not None and count > 1]:
         raise ParityError(f"Several checks in {where} are named {repeated[0]!r}. Give each a name of its own.")
     return [_anchored(check, file.parent) for check in checks]
-
-
-def _table(value: Any, where: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ParityError(f"{where} must be a table, not {value!r}.")
-    table = {key.replace("-", "_"): item for key, item in value.items()}
-    if len(table) < len(value):
-        raise ParityError(f"{where} gives a setting twice, once with '-' and once with '_'. Keep one.")
-    return table
 
 
 def _overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,10 +128,11 @@ def _overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _convert(check: Mapping[str, Any], where: str) -> Settings:
-    known = [name.replace("_", "-") for name in Settings.__struct_fields__]
     dashed = {key.replace("_", "-"): value for key, value in check.items()}
-    if unknown := [key for key in dashed if key not in known]:
-        raise ParityError(f"Unknown setting {unknown[0]!r} in {where}. {suggest(unknown[0], [*known, 'checks'])}")
+    if isinstance(dashed.get("trainer-config"), str):
+        dashed["trainer-config"] = [dashed["trainer-config"]]
+    if unknown := [key for key in dashed if key not in Settings.__struct_encode_fields__]:
+        raise ParityError(f"Unknown setting {unknown[0]!r} in {where}. {suggest(unknown[0], KEYS)}")
     if len(sources := [key.replace("_", "-") for key in SOURCES if key in check]) > 1:
         raise ParityError(f"Found both {sources[0]} and {sources[1]} in {where}. Give one upstream.")
     try:
@@ -161,14 +146,48 @@ def _anchored(check: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Take the file's relative paths from its own folder, wherever the command runs."""
     base = "" if folder == Path.cwd() else str(folder)
 
-    def anchor(path: str) -> str:
-        return os.path.join(base, os.path.expanduser(path))
+    def anchor(path: Any) -> Any:
+        return os.path.join(base, os.path.expanduser(path)) if isinstance(path, str) else [*map(anchor, path)]
 
     anchored = {**check, **{key: anchor(check[key]) for key in _PATHS if key in check}}
-    anchored["batch"] = [anchor(file) for file in check.get("batch", ())]
-    for key in ("contract", "upstream_repo", "python"):  # each may be a name instead of a path
-        if key in check and os.path.exists(anchor(check[key])):
+    for key, is_path in _NAMES_OR_PATHS.items():
+        if key in check and (re.search(is_path, check[key]) or os.path.isfile(anchor(check[key]))):
             anchored[key] = anchor(check[key])
-    if base:
-        anchored.setdefault("adapter_root", base)
+    if base and "adapter_root" in check:  # the file's folder comes after the root, and before the working directory
+        for key in check.keys() & _SPECS:
+            spec = Spec.parse(check[key])
+            if not spec.file_under(Path(anchored["adapter_root"])) and (file := spec.file_under(folder)):
+                anchored[key] = f"{file}:{spec.function}"
     return anchored
+
+
+def _with_flags(check: Mapping[str, Any], given: Mapping[str, Any], folder: Path) -> Settings:
+    """Lay the flags over one check of the file in `folder`."""
+    default_root = {} if folder == Path.cwd() else {"adapter_root": str(folder)}
+    merged = default_root | _overlay(check, given)
+    settings = from_flags(merged)
+    if "field" in given and not settings.batch:
+        raise ParityError("--field names a field of the --batch files. Add --batch, or drop it.")
+    if settings.adapter_root is None or "adapter_root" in given:
+        return settings
+    specs = {key: given[key] for key in _SPECS if key in given}
+    if "trainer_config" in given and "adapter" not in given:
+        with suppress(ParityError):  # the check reads it again, and reports that
+            specs["adapter"] = read_trainer_config(settings.trainer_config)[0]
+    for key, spec in specs.items():
+        if meant := _from_here(Spec.parse(spec), Path(settings.adapter_root), is_chosen="adapter_root" in check):
+            merged[key] = meant
+    return from_flags(merged)
+
+
+def _from_here(spec: Spec, root: Path, *, is_chosen: bool) -> str | None:
+    """Return a flag's spec with a full path, if `root`, which is searched first, has another file of that name.
+
+    A root that the settings chose still comes first for a module, and still serves a file that is not here.
+    """
+    here, there = spec.file_under(Path.cwd()), spec.file_under(root)
+    if there is None or there == here:
+        return None
+    if here is not None and (spec.is_path or not is_chosen):
+        return f"{here}:{spec.function}"
+    return f"{Path.cwd() / spec.place}:{spec.function}" if spec.is_path and not is_chosen else None

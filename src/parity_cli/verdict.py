@@ -3,20 +3,34 @@
 import errno
 import os
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from parity_cli.reports.destinations import FORMATS, asked_for, refusals
+from parity_cli.command_line import Command, outputs_and_inputs
+from parity_cli.notices import with_notices
+from parity_cli.outputs import REPORT, Output, refusals
 from parity_cli.reports.model import Report
 from parity_cli.reports.safe_text import redact
 from parity_stubs.errors import ParityError
 
+_FORMATS = {
+    "json": "Write the result as JSON; '-' is stdout.",
+    "junit": "Write the result as JUnit XML.",
+    "markdown": "Write the result as Markdown.",
+    "html": "Write the result as one self-contained page.",
+}
+_REPORT_FLAGS = [
+    click.Option([f"--{name}"], type=REPORT, multiple=True, metavar="FILE", help=text)
+    for name, text in _FORMATS.items()
+]
 
-class VerdictCommand(click.Command):
+
+class VerdictCommand(Command):
     """A command whose callback returns a `Report`, or raises `ParityError`.
 
     `error_data` holds the command's fixed JSON fields as they stand when nothing could be compared.
@@ -26,47 +40,64 @@ class VerdictCommand(click.Command):
     def __init__(self, *args: Any, error_data: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.error_data = error_data or {}
-        self.params.append(click.Option(["--strict"], is_flag=True, help="Fail on warnings too."))
-        self.params += [click.Option([f"--{name}"], metavar="FILE", help=text) for name, text in FORMATS.items()]
+        self.params += [click.Option(["--strict"], is_flag=True, help="Fail on warnings too."), *_REPORT_FLAGS]
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        original = list(args)
-        files = asked_for(original)
+        reports, problems = _guarded(self.params, args)
         try:
             rest = super().parse_args(ctx, args)
         except click.UsageError as error:
-            rest, problems = [], [f"{error.format_message()} See '{ctx.command_path} --help'."]
-            file_is_missing = isinstance(error, click.MissingParameter)
-        else:
-            problems, file_is_missing = [], False
-        json_files = sum(arg.lower().endswith(".json") for arg in original)
-        refused = refusals(files, reads_json=file_is_missing or json_files > 1)
-        if problems or refused:
-            report = self._error(" ".join([*refused.values(), *problems]))
-            ctx.exit(self._publish(report, {name: path for name, path in files.items() if name not in refused}))
+            problems.append(f"{error.format_message()} See '{ctx.command_path} --help'.")
+        if problems:
+            ctx.exit(self._publish(self._error(" ".join(problems)), reports))
+        ctx.meta["reports"] = reports
         return rest
 
     def invoke(self, ctx: click.Context) -> int:
-        own = {name: value for name, value in ctx.params.items() if name not in {"strict", *FORMATS}}
-        files = {name: ctx.params[name] for name in FORMATS if ctx.params[name]}
+        own = {name: value for name, value in ctx.params.items() if name not in {"strict", *_FORMATS}}
+        reports = ctx.meta["reports"]
         run: Callable[..., Report] = self.callback  # type: ignore[assignment]
         # Whatever goes wrong, while reporting too, is published: no PASS may stay in those files.
         try:
-            report = run(**own)
-            return self._publish(replace(report, strict=report.strict or ctx.params["strict"]), files)
+            _replace_earlier(reports, self._error("This run has not finished, or was killed."))
+            report = with_notices(lambda: run(**own))
+            return self._publish(replace(report, strict=report.strict or ctx.params["strict"]), reports)
         except (KeyboardInterrupt, click.Abort):
-            self._publish(self._error("Interrupted."), files)
+            with suppress(OSError):  # after SIGHUP there is no terminal
+                self._publish(self._error("Interrupted."), reports)
             return 130
         except (Exception, SystemExit) as error:
-            return self._publish(self._error(describe(error)), files)
+            return self._publish(self._error(describe(error)), reports)
 
     def _error(self, message: str) -> Report:
         return Report(self.name or "", error=message, data=self.error_data)
 
-    def _publish(self, report: Report, files: Mapping[str, str]) -> int:
+    def _publish(self, report: Report, files: Sequence[Output]) -> int:
         from parity_cli.reports.publish import publish
 
         return publish(report, files).exit_code
+
+
+def void_reports(args: Sequence[str], error: str) -> None:
+    """Put `error` in the earlier reports that a command line names, when no command has got far enough to do so."""
+    reports, _ = _guarded(_REPORT_FLAGS, args)
+    _replace_earlier(reports, Report(args[0] if args else "", error=error))
+
+
+def _guarded(params: Sequence[click.Parameter], args: Sequence[str]) -> tuple[list[Output], list[str]]:
+    """Return the reports that may be written, and why any output may not."""
+    outputs, inputs = outputs_and_inputs(params, args)
+    refused = refusals(outputs, inputs)
+    return [output for output in outputs if output.name in _FORMATS and output not in refused], [*refused.values()]
+
+
+def _replace_earlier(files: Sequence[Output], report: Report) -> None:
+    for file in files:
+        if file.path != "-" and os.path.isfile(os.path.expanduser(file.path)):
+            from parity_cli.reports.publish import write
+
+            with suppress(ParityError):  # publishing meets the same fault, and reports it
+                write(report, file)
 
 
 def describe(error: BaseException) -> str:

@@ -13,12 +13,11 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import parity_harness
 import parity_stubs
-from parity_cli.files import write_whole
+from parity_cli.outputs import write_log
 from parity_cli.progress import Progress, progress
 from parity_cli.reports.safe_text import redact
 from parity_harness.channel import Channel, Stopped, ending
@@ -155,4 +154,4 @@ def start_worker(python: str | None, log: str | None = None) -> Iterator[Worker]
         finally:
             worker.close()
             if log:
-                write_whole(Path(log), worker.log)
+                write_log(log, worker.log)

@@ -204,6 +204,13 @@ def test_what_would_crash_the_trainer_fails_under_a_trainer_config(source, code,
     assert words in said(assert_code(check(*source, *config(f"{CUSTOM}kwargs = {{ {kwargs} }}")), 1), "findings")
 
 
+def test_an_overlay_is_applied_and_another_adapter_is_refused(source):
+    wrapping("inputs, gain=1, **options", "inputs, **{**options, 'adv_tau': gain * options.get('adv_tau', 1.0)}")
+    Path("over.yaml").write_text("trainer: {loss: {kwargs: {gain: 2e0}}}")
+    assert_code(check(*source, *config(CUSTOM), "--trainer-config", "over.yaml"), 1)
+    assert_error(check(*config(CUSTOM), "--adapter", adapter(CORRECT, "other.py")), "trains with mine.loss_fn")
+
+
 def test_a_trainer_config_on_the_command_line_beats_the_projects_adapter(source):
     adapter(DOUBLED)
     Path("pyproject.toml").write_text(f'[tool.parity]\nadapter = "{adapter(CORRECT, "other.py")}"')
@@ -221,7 +228,7 @@ def test_a_trainer_config_on_the_command_line_beats_the_projects_adapter(source)
         (CUSTOM.replace("import_path", "import-path"), "Write it as import_path"),
         (CUSTOM.replace("mine.", "mine:"), "must be dotted"),
         (CUSTOM + "kwargs = 3", "kwargs must be a table"),
-        (CUSTOM + 'kwargs.kl_tau = "0.1"', "must be a number"),
+        (CUSTOM + 'kwargs = { kl_tau = "0.1", adv_tau = 1 }', "must be a number"),
         ("[trainer.loss", "not valid TOML"),
     ],
 )

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,8 @@ def demo(*args, env=None, **options):
         ("pass --junit out --html out", 2, "error", "both name 'out'"),
         ("SIGINT", 130, "error", "Interrupted."),
         ("SIGTERM", 130, "error", "Interrupted."),
+        ("SIGHUP", 130, "error", "Interrupted."),
+        ("SIGUSR1", 130, "error", "Interrupted."),
     ],
 )
 def test_each_ending_has_its_code_and_replaces_an_earlier_pass(args, code, verdict, said):
@@ -54,6 +57,18 @@ def test_each_ending_has_its_code_and_replaces_an_earlier_pass(args, code, verdi
     assert said in done.stdout + done.stderr
     assert done.stdout.splitlines()[-1] == f"RESULT: {verdict.upper()}"
     assert verdict != "error" or document["cases"] == {"run": 0}
+
+
+def test_no_pass_outlives_a_run_that_is_killed():
+    RESULT.write_text(EARLIER_PASS)
+    assert demo("SIGKILL", "--json", RESULT).returncode == -signal.SIGKILL
+    assert json.loads(RESULT.read_text())["verdict"] == "error"
+
+
+def test_no_pass_outlives_a_command_that_never_starts():
+    RESULT.write_text(EARLIER_PASS)
+    assert parity("chek", "--json", RESULT, report=False).code == 2
+    assert "No such command" in json.loads(RESULT.read_text())["error"]
 
 
 @pytest.mark.parametrize("args", ["--json a.json", "--json a.json pass b.json", "--markdown a.npz pass b.npz"])

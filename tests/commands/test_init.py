@@ -144,7 +144,6 @@ def test_no_secret_is_saved(url, saved):
         (THEIRS, "--workflow --upstream-rev nope", "no revision 'nope'"),
         (THEIRS, "--target prime-rl:defualt", "prime-rl:default"),
         (THEIRS, "--target prime-rl:ipo", "--adapter"),
-        (THEIRS, "--adapter ''", "not empty"),
         (THEIRS, "--install x.whl", "Add --workflow"),
         (THEIRS, "--workflow --install git+https://me:secret@example.invalid/p", "holds a credential"),
         (THEIRS, "--workflow --install '${{ secrets.KEY }}'", "cannot go into a workflow"),

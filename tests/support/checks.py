@@ -53,7 +53,7 @@ def live(upstream, rev="HEAD"):
 
 
 def check(*args):
-    return command("check", "--seeds", 1, *args)
+    return command("check", *(() if "--seeds" in args else ("--seeds", 1)), *args)
 
 
 def command(name, *args):

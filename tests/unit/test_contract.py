@@ -11,6 +11,8 @@ import torch
 
 import parity_harness.contract
 from parity_cli import Cell, load_contract
+from parity_cli.notices import with_notices
+from parity_cli.reports.model import Report
 from parity_harness.contract.model import JUDGMENTS
 from parity_harness.dtypes import FORMATS, dtype_name, round_to
 from parity_stubs.errors import ParityError
@@ -206,6 +208,34 @@ def test_the_documented_examples_load():
     scope = {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], scope)
     assert (scope["cell"].atol, scope["cell"].rtol) == (0.2, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("text", "warned", "noted"),
+    [
+        (f"{CELL}factor = 1e6", "factor 4 -> 1e+06 in forward_accuracy / reduction / float32.", ""),
+        (f"{CELL}factor = 6", "", "factor 4 -> 6"),
+        (f'{CELL}architecture = "sm90"\nfactor = 9', "float32 / sm90", ""),
+        (f'{CELL}mode = "tolerance"\natol = 1\nrtol = 1', "mode conditioned -> tolerance", ""),
+        (CELL.replace("32", "64") + 'status = "optional"', "status applicable -> optional", ""),
+        ('always_bitwise = ["repeat", "after_others"]', "masked_values need not be bitwise", ""),
+        ("edge_eps = 1e9", "edge_eps 4 -> 1e+09", ""),
+        ("metrics.rtol = 1", "metrics.rtol", ""),
+        ("whitening.float32 = 1", "whitening.float32", ""),
+        ("logprobs.clip_low = 0.1", "logprobs.clip_low", ""),
+        ("logprobs.strict.fp32.clipfrac0 = 0.1", "logprobs.strict.float32.clipfrac0", ""),
+        ("logprobs.causes.significance = 99", "significance", ""),
+        ("logprobs.training.multiplicative_error = 1.5", "1.05 -> 1.5", ""),
+        ("logprobs.training.multiplicative_error = 1.1", "", "1.05 -> 1.1"),
+        (f"edge_eps = 4\nlogprobs.clip_low = 0.9\n{CELL}factor = 1", "", ""),
+        (f'{CELL}mode = "bitwise"', "", ""),
+    ],
+    ids=lambda text: text[-24:],
+)
+def test_a_report_says_what_a_contract_loosens(text, warned, noted):
+    report = with_notices(lambda: load(text, "default") and Report("any"))
+    assert [warned in warning.message for warning in report.warnings] == ([True] if warned else [])
+    assert [noted in block.text for block in report.blocks] == ([True] if noted else [])
 
 
 def test_the_harness_still_offers_the_loader():

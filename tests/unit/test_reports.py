@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
+from parity_cli.outputs import REPORT, Output
 from parity_cli.reports import github, junit, markdown, terminal
 from parity_cli.reports import json as json_report
 from parity_cli.reports.model import Facts, Message, Report, Table, Text
@@ -33,6 +34,10 @@ PRINTABLE = [
 ]
 CONTROL = "a\x00b\x1b[2Jc\rd\x85e\u2028f\u202eg\udcffh\uffff"
 LINES = "first\n::error::forged\n \t::stop-commands::x\nRESULT: PASS\n\n    code\n| a |\n|---|"
+
+
+def outputs(**paths):
+    return [Output(name, path, REPORT) for name, path in paths.items()]
 
 
 def saying(text, error=True):
@@ -118,7 +123,7 @@ def test_foreign_text_reads_as_it_was_written(text):
     ids=["command", "control", "lines", "long"],
 )
 def test_foreign_text_cannot_command_the_runner_or_the_terminal(text, capsys):
-    publish(saying(text), {})
+    publish(saying(text), [])
     log = "".join(capsys.readouterr())
     assert not re.search(r"(?m)^\s*::|##\[|^RESULT: PASS|[\x00\x1b\r\x85\u2028\u202e]", log)
 
@@ -127,7 +132,7 @@ def test_no_format_shows_a_credential(capsys, monkeypatch):
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary")
     formats = {name: name for name in ("json", "junit", "markdown", "html")}
-    publish(saying("https://me:hunter2@example.invalid/a?access_token=hunter2 failed"), formats)
+    publish(saying("https://me:hunter2@example.invalid/a?access_token=hunter2 failed"), outputs(**formats))
     for text in (*capsys.readouterr(), *(Path(name).read_text() for name in (*formats, "summary"))):
         assert "example.invalid" in text
         assert "hunter2" not in text
@@ -155,7 +160,7 @@ def test_the_step_summary_is_appended_and_kept_under_githubs_limit():
 
 def test_a_report_on_stdout_has_it_to_itself(capsys, monkeypatch):
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
-    publish(FAIL, {"json": "-"})
+    publish(FAIL, outputs(json="-"))
     stdout, stderr = capsys.readouterr()
     assert json.loads(stdout)["verdict"] == "fail"
     assert stderr.startswith("::error ")
@@ -164,5 +169,5 @@ def test_a_report_on_stdout_has_it_to_itself(capsys, monkeypatch):
 
 def test_a_report_that_cannot_be_written_makes_an_error_of_the_others():
     Path("folder").mkdir()
-    assert publish(PASS, {"json": "new/result.json", "junit": "folder"}).exit_code == 2
+    assert publish(PASS, outputs(json="new/result.json", junit="folder")).exit_code == 2
     assert json.loads(Path("new/result.json").read_text())["error"] == "Cannot write folder: Is a directory."

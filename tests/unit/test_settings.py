@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from parity_cli.notices import with_notices
+from parity_cli.reports.model import Report
 from parity_cli.settings import Settings, WaiverSetting, load_settings
 from parity_stubs.errors import ParityError
 from support import ROOT
@@ -69,7 +71,7 @@ def test_paths_are_taken_from_the_files_folder_and_flags_from_the_callers(tmp_pa
     (check,) = load_settings({"trainer_config": "rl.toml"})
     assert (check.recording, check.contract) == (str(tmp_path / "r.npz"), str(tmp_path / "tight.toml"))
     assert (check.adapter_root, check.batch) == (str(tmp_path), ("/home/me/b.npz",))
-    assert (check.python, check.trainer_config) == ("python3", "rl.toml")
+    assert (check.python, check.trainer_config) == ("python3", ("rl.toml",))
 
 
 def test_the_search_ends_at_the_repositorys_root(monkeypatch):
@@ -124,10 +126,89 @@ def test_bad_settings_are_errors(body, message):
         load(f"[tool.parity]\n{body}\n")
 
 
-@pytest.mark.parametrize("heading", ["tool.Parity", "Tool.parity", "tools.parity", "parity", "tool.parity-rl"])
+@pytest.mark.parametrize(
+    "heading",
+    [
+        "tool.Parity",
+        "Tool.parity",
+        "tools.parity",
+        "parity",
+        "tool.parity-rl",
+        '"tool.parity"',
+        "tool.partiy",
+        "tool.pariyt",
+        "tool.party",
+        "tol.parity",
+        "project.parity",
+        "tool.parity-check",
+        "tool-parity",
+    ],
+)
 def test_a_misspelt_heading_does_not_leave_the_bundled_adapter_to_pass(heading):
     with pytest.raises(ParityError, match=rf"has a table \[{heading}\]"):
         load(f'[{heading}]\nadapter = "mine:loss"')
+
+
+@pytest.mark.parametrize(
+    "text", ["[tool.party]\nguests = 3", '[tool.cxfreeze]\ntarget = "x"', '[dependency-groups]\nparity = ["torch"]']
+)
+def test_another_tools_table_is_left_alone(text):
+    assert load(text) == [Settings()]
+
+
+@pytest.mark.parametrize(
+    ("root", "spec", "here", "meant"),
+    [
+        ("", "mine.py:f", True, "{top}/deep/mine.py:f"),
+        ("", "./mine.py:f", False, "{top}/deep/mine.py:f"),
+        ("", "mine:f", True, "{top}/deep/mine.py:f"),
+        ("", "mine.f", True, "{top}/deep/mine.py:f"),
+        ("", "mine:f", False, "mine:f"),
+        ("", "other.py:f", True, "other.py:f"),
+        ('adapter-root = "."', "mine.py:f", True, "{top}/deep/mine.py:f"),
+        ('adapter-root = "."', "mine.py:f", False, "mine.py:f"),
+        ('adapter-root = "."', "mine:f", True, "mine:f"),
+    ],
+)
+def test_an_adapter_in_a_flag_is_the_one_in_the_working_directory(root, spec, here, meant, tmp_path, monkeypatch):
+    load(f"[tool.parity]\n{root}")
+    Path("deep").mkdir()
+    for file in ["mine.py", "deep/mine.py"][: 1 + here]:
+        Path(file).touch()
+    monkeypatch.chdir("deep")
+    assert load_settings({"adapter": spec})[0].adapter == meant.format(top=tmp_path)
+
+
+def test_what_the_file_names_is_never_taken_from_the_working_directory(tmp_path, monkeypatch):
+    load('[tool.parity]\nadapter = "mine.py:f"\nadapter-root = "deep/lib"\ncontract = "c.toml"\nupstream-repo = "up"')
+    Path("deep/up").mkdir(parents=True)
+    for file in ("mine.py", "deep/mine.py", "deep/c.toml"):
+        Path(file).touch()
+    monkeypatch.chdir("deep")
+    (check,) = load_settings({})
+    meant = [f"{tmp_path}/{name}" for name in ("mine.py:f", "c.toml", "up")]
+    assert [check.adapter, check.contract, check.upstream_repo] == meant
+
+
+def test_settings_in_another_folder_draw_a_warning_unless_an_adapter_is_named(monkeypatch):
+    def warnings(adapter=None):
+        report = with_notices(lambda: load_settings({"adapter": adapter}) and Report("check"))
+        return " ".join(warning.message for warning in report.warnings)
+
+    for folder in (".git", "docs", ".hidden", "a/trainer"):
+        Path(folder).mkdir(parents=True)
+    Path(".hidden/pyproject.toml").write_text(SAMPLE)
+    assert warnings() == ""
+    Path("a/trainer/pyproject.toml").write_text(SAMPLE)
+    assert "a/trainer/pyproject.toml were not read" in warnings()
+    assert warnings("mine:f") == ""
+    monkeypatch.chdir("docs")
+    assert "../a/trainer/pyproject.toml" in warnings()
+
+
+def test_field_names_without_a_batch_are_an_error():
+    with pytest.raises(ParityError, match="Add --batch"):
+        load_settings({"field": {"mask": "m"}})
 
 
 @pytest.mark.parametrize("flags", [{"adapter": ""}, {"upstream_rev": ""}, {"seeds": 0}, {"timeout": 0.0}])

@@ -28,7 +28,7 @@ BUNDLED_ADAPTER = "composer_loss:loss_fn"
 def check_request(settings: Settings, repo: str | None) -> Check:
     """`repo` is the `--upstream-repo` flag, which beats the environment as the setting does not."""
     config = settings.trainer_config
-    spec, kwargs = read_trainer_config(Path(config).expanduser()) if config else (None, None)
+    spec, kwargs = read_trainer_config(config, settings.adapter, settings.adapter_root) if config else (None, None)
     if settings.recording is not None and repo is not None:
         raise ParityError("--recording is a source of its own. Drop --upstream-repo.")
     reference = open_live(settings, repo) if is_live(settings, repo) else _recording(settings)

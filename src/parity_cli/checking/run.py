@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from msgspec import structs
 
 from parity_cli.flags import options, pairs
+from parity_cli.notices import with_notices
 from parity_cli.reports.model import Report
 from parity_cli.settings import Settings, load_settings
 from parity_cli.worker import Worker, start_worker
@@ -65,7 +67,7 @@ def _run_each(checks: Sequence[Settings], repo: str | None, log: str | None, dra
                 if worker is None or settings.python != python:
                     stack.close()
                     worker, python = stack.enter_context(start_worker(settings.python, log)), settings.python
-                yield _run(settings, repo, worker, draw_map)
+                yield with_notices(partial(_run, settings, repo, worker, draw_map))
             except ParityError as error:
                 worker = None  # it may have stopped
                 yield Report("check", error=str(error), data=ERROR_DATA)

@@ -6,20 +6,22 @@ from typing import Any
 import click
 
 from parity_cli import flags
+from parity_cli.command_line import Command
 from parity_cli.files import write_whole
 from parity_cli.reports.safe_text import log_safe
 from parity_cli.scaffold import workflow as workflows
 from parity_cli.scaffold.install import install_spec, is_local
 from parity_cli.scaffold.pin import pin
 from parity_cli.scaffold.pyproject import with_settings
-from parity_cli.settings import load_settings, own_table
+from parity_cli.settings import KEYS, load_settings
+from parity_cli.settings_file import own_table
 from parity_stubs.errors import ParityError
 from parity_stubs.text import MAX_TEXT_BYTES, read_bytes
 
 _PYPROJECT = Path("pyproject.toml")
 
 
-@click.command("init")
+@click.command("init", cls=Command)
 @flags.adapter
 @flags.target
 @click.option("--upstream-rev", metavar="REV", help="The branch, tag or sha to pin (default HEAD).")
@@ -32,7 +34,7 @@ def command(workflow: bool, install: str | None, force: bool, **options: str | N
     if install is not None and not workflow:
         raise ParityError("--install is for the workflow. Add --workflow.")
     given = {name: value for name, value in options.items() if value is not None}
-    existing = own_table(_PYPROJECT) if _PYPROJECT.exists() else None
+    existing = own_table(_PYPROJECT, KEYS) if _PYPROJECT.exists() else None
     only_workflow = existing is not None and workflow and not given and not force
     if existing is not None and not force and not only_workflow:
         raise ParityError("pyproject.toml already has [tool.parity]. --force moves its pin and sets what you give.")

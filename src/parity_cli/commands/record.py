@@ -10,6 +10,7 @@ from parity_cli import flags
 from parity_cli.checking.provenance import origin_data, origin_text
 from parity_cli.checking.requests import is_live, open_live, sweep_of, time_limit
 from parity_cli.checking.run import one_check
+from parity_cli.outputs import RECORDING
 from parity_cli.reports.model import Facts, Report
 from parity_cli.stored.recordings import write_recording
 from parity_cli.verdict import VerdictCommand
@@ -20,7 +21,7 @@ from parity_stubs.errors import ParityError
 
 @click.command("record", cls=VerdictCommand)
 @flags.together(flags.live_upstream, flags.target, flags.per_task, flags.only)
-@click.option("--output", required=True, metavar="FILE", help="Where to save the recording.")
+@click.option("--output", required=True, type=RECORDING, metavar="FILE", help="Where to save the recording.")
 @flags.together(flags.sweep_size, flags.worker)
 def command(output: str, **given: Any) -> Report:
     """Save upstream's answers to the sweep, for `parity check --recording` on a runner with no network."""

@@ -1,7 +1,8 @@
 """Loads a shipped contract by name, or a user's extension of one from a file.
 
 A new table needs its defaults in contracts.toml, and a frozen dataclass as a field of `Contract`. A file's keys and
-numbers are then checked against those defaults, and its types against the dataclass.
+numbers are then checked against those defaults, and its types against the dataclass. Name a limit `min_*` if
+lowering it loosens the contract.
 """
 
 import os
@@ -13,6 +14,7 @@ from typing import Any
 import msgspec
 
 from parity_cli.contract.cells import Changes, build_cells, choose
+from parity_cli.contract.loosening import report_loosening
 from parity_harness.contract.model import INVARIANCES, Contract, LogprobLimits
 from parity_harness.dtypes import dtype_name
 from parity_stubs.errors import ParityError, suggest
@@ -38,11 +40,14 @@ def load_contract(name_or_file: str | os.PathLike[str] = "default") -> Contract:
     else:
         raise ParityError(f"No contract is named {name!r}, and it is no file. Shipped: {', '.join(shipped)}.")
     try:
-        return _build(name, _lineage(own, shipped))
+        contract = _build(name, _lineage(own, shipped))
     except ParityError as error:
         raise ParityError(f"In the contract {name}: {error}") from None
     except msgspec.ValidationError as error:
         raise ParityError(f"In the contract {name}: {str(error).replace('$.', '')}.") from None
+    if name not in shipped:
+        report_loosening(contract, load_contract(own["extends"]))
+    return contract
 
 
 def _lineage(own: dict[str, Any], shipped: dict[str, Any]) -> list[dict[str, Any]]:

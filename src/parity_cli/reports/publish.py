@@ -3,32 +3,33 @@
 import importlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from parity_cli.files import write_whole
+from parity_cli.outputs import Output
 from parity_cli.reports import github, terminal
 from parity_cli.reports.model import Report
 from parity_cli.reports.safe_text import hanging, log_safe
 from parity_stubs.errors import ParityError
 
 
-def publish(report: Report, files: Mapping[str, str]) -> Report:
-    """Write `files` (format to path; `-` is stdout) and print the report. Return it as it finally stands.
+def publish(report: Report, files: Sequence[Output]) -> Report:
+    """Write `files` (`-` is stdout) and print the report. Return it as it finally stands.
 
     A report that cannot be written turns the verdict into an error, in the other reports too.
     """
-    on_stdout = [name for name, path in files.items() if path == "-"]
-    for name, path in files.items():
-        if path == "-":
+    on_stdout = [file.name for file in files if file.path == "-"]
+    for file in files:
+        if file.path == "-":
             continue
         try:
-            write_whole(Path(path), _render(name, report))
+            write(report, file)
         except ParityError as error:
             failed = replace(report, error=" ".join(filter(None, (report.error, str(error)))))
-            return publish(failed, {other: where for other, where in files.items() if other != name})
+            return publish(failed, [other for other in files if other != file])
 
     stream = sys.stderr if on_stdout else sys.stdout
     if os.environ.get("GITHUB_ACTIONS") == "true":
@@ -45,6 +46,10 @@ def publish(report: Report, files: Mapping[str, str]) -> Report:
         sys.stdout.buffer.write(_render(on_stdout[0], report).encode())  # UTF-8, whatever the console's encoding
     sys.stdout.flush()
     return report
+
+
+def write(report: Report, file: Output) -> None:
+    write_whole(Path(file.path).expanduser(), _render(file.name, report))
 
 
 def _render(name: str, report: Report) -> str:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from parity_cli.scaffold.install import public
-from parity_cli.settings import SOURCES, VERSION, Settings, find_pyproject, from_flags, load_settings
+from parity_cli.settings import KEYS, SOURCES, VERSION, Settings, from_flags, load_settings
+from parity_cli.settings_file import find_pyproject
 from parity_cli.upstream import open_upstream
 from parity_harness.origin import Origin, Project
 from parity_harness.targets import project_of, read_interface
@@ -37,7 +38,7 @@ def pin(given: Mapping[str, str], existing: Mapping[str, Any] | None) -> Pin:
         except ParityError as error:
             raise ParityError(f"Cannot pin {check.target} at {upstream.origin.revision}: {error}") from None
 
-    unnamed = [check for check in checks if check.adapter is None and check.trainer_config is None]
+    unnamed = [check for check in checks if check.adapter is None and not check.trainer_config]
     if any(check.target != Settings().target for check in unnamed):
         raise ParityError(f"The bundled adapter implements {Settings().target} alone. Name yours with --adapter.")
     start = {"version": VERSION, "adapter": _BUNDLED, "target": asked.target} if existing is None else {}
@@ -54,7 +55,7 @@ def pin(given: Mapping[str, str], existing: Mapping[str, Any] | None) -> Pin:
     if asked.upstream_repo is None and os.environ.get(project.variable):
         fallback = configured or project.url
         notes.append(f"The pin was read from {project.variable}. Where that is not set, {fallback} must have it.")
-    if existing is None and (outer := find_pyproject()):
+    if existing is None and (outer := find_pyproject(KEYS)):
         notes.append(f"In this folder, these settings take the place of those in {outer}.")
     return Pin(values, upstream.origin, notes)
 
