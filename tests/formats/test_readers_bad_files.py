@@ -88,10 +88,10 @@ def test_an_empty_or_foreign_file(suffix, content):
 
 def test_paths_that_hold_no_data():
     Path("empty").mkdir()
-    Path("a.csv").touch()
+    Path("a.txt").touch()
     assert "no such file" in refused("logprobs", "missing.npz")
     assert "holds no data file" in refused("logprobs", "empty")
-    assert "should end in one of .jsonl" in refused("logprobs", "a.csv")
+    assert "should end in one of .jsonl" in refused("logprobs", "a.txt")
 
 
 def test_a_truncated_last_line_is_named():
@@ -213,5 +213,6 @@ def test_a_small_pt_file_that_stands_for_a_huge_one(monkeypatch):
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     file = write("a.parquet", gaps([0]))
     monkeypatch.delitem(sys.modules, "parity_cli.readers.parquet", raising=False)
+    monkeypatch.delitem(sys.modules, "parity_cli.readers.arrow", raising=False)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert "pip install 'parity-rl[parquet]'" in refused("logprobs", file)
+    assert "pip install pyarrow" in refused("logprobs", file)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from parity_cli.readers import Chunk, Roles, place
+from parity_cli.readers import SEQUENCE, Chunk, Roles, place
 from parity_harness.dtypes import round_to
 from parity_stubs.errors import ParityError
 
@@ -70,7 +70,8 @@ class Batch:
 
 
 def roles(names: Mapping[str, str]) -> Roles:
-    return Roles({"task": ("task_type",), "advantages": ("advantages",), "mask": ("response_mask",)}, names=names)
+    wanted = {"task": ("task_type",), "advantages": ("advantages",), "mask": ("response_mask",), "sequence": SEQUENCE}
+    return Roles(wanted, labels=("sequence",), names=names)
 
 
 def read_batch(file: Path, chunks: Iterable[Chunk], *, fingerprints: bool) -> Batch:

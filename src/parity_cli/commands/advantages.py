@@ -35,7 +35,7 @@ def command(
     """
     terms = load_contract(contract)
     wanted = roles(pairs(field, "--field"))
-    found = find_files(paths)
+    found = find_files(paths, wanted)
     parts = [file for file in found.files if not concatenated or file.resolve() != concatenated.resolve()]
     if not parts:
         raise ParityError(f"--concatenated holds {concatenated} against its parts. Give those as arguments.")

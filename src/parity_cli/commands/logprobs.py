@@ -49,7 +49,7 @@ def command(
     precision = dtype_name(dtype or "float32")
     limits = terms.logprobs.strict_for(precision) if profile == "strict" else terms.logprobs.training
     wanted = roles(pairs(field, "--field"), masked=not no_mask)
-    found = find_files(paths)
+    found = find_files(paths, wanted)
 
     def chunks() -> Iterator[Chunk]:
         with progress() as update:

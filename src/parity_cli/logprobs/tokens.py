@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from parity_cli.readers import MASK, SAMPLER, TRAINER, Chunk, Roles
+from parity_cli.readers import MASK, SAMPLER, SEQUENCE, TRAINER, Chunk, Roles
 from parity_stubs.errors import ParityError
 
 if TYPE_CHECKING:
@@ -22,7 +22,8 @@ _OVERFLOW = math.log(np.finfo(np.float32).max)
 _LABELS = {
     "step": ("step", "global_step", "rollout_id"),
     "environment": ("env_name", "env", "environment", "task_type", "data_source"),
-    "token": ("token_ids", "responses", "completion_ids"),
+    "token": ("token_ids", "responses", "completion_ids", "token_id", "tokens"),
+    "sequence": SEQUENCE,
 }
 _STREAMS = ("rl_weights", "ref_kl_weights")
 _STEP_IN_PATH = re.compile(r"step_?(\d{1,18})")

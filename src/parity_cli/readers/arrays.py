@@ -1,4 +1,4 @@
-"""Streams named arrays as chunks: padded as [rows, tokens], or flat, with or without the rows' boundaries."""
+"""Streams named arrays as tables: padded as [rows, tokens], or flat, with or without the rows' boundaries."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from typing import IO, TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from parity_cli.readers.assembly import Column, assemble
 from parity_cli.readers.fields import Roles
 from parity_cli.readers.limits import CHUNK_ROWS, CHUNK_TOKENS, MAX_LABEL_BYTES, MAX_ROW_TOKENS, MAX_WHOLE_BYTES
-from parity_cli.readers.model import Chunk
+from parity_cli.readers.model import Column, Table
 from parity_stubs.errors import ParityError
 
 if TYPE_CHECKING:
@@ -33,6 +32,7 @@ class Stored:
 
     shape: tuple[int, ...]
     open: Callable[[], Take]
+    readable: bool = True
 
     @property
     def size(self) -> int:
@@ -66,9 +66,9 @@ def take_from(stream: IO[bytes], dtype: np.dtype[Any], where: str) -> Take:
     return take
 
 
-def read_arrays(path: Path, arrays: Mapping[str, Stored], roles: Roles) -> Iterator[Chunk]:
+def read_arrays(path: Path, arrays: Mapping[str, Stored], roles: Roles) -> Iterator[Table]:
     selection = roles.select(list(arrays), str(path))
-    essential = {name: arrays[name].shape for name in selection.needed if name not in selection.dispensable}
+    essential = {name: arrays[name].shape for name in selection.essential}
     shape = max((_squeezed(own) for own in essential.values()), key=lambda own: (len(own), math.prod(own)))
     if len(shape) not in (1, 2) or min(shape) < 0:
         raise ParityError(f"{path}: expected the shape [rows, tokens] or [tokens], but {_shapes(essential)}.")
@@ -76,24 +76,33 @@ def read_arrays(path: Path, arrays: Mapping[str, Stored], roles: Roles) -> Itera
 
     scopes: dict[str, Scope] = {}
     for name in selection.needed:
-        if scope := _scope(arrays[name].shape, shape, len(lengths)):
+        scope = _scope(arrays[name].shape, shape, len(lengths))
+        if scope and (name in essential or arrays[name].readable):
             scopes[name] = scope
         elif name in essential:
             raise ParityError(f"{path}: the shapes differ: {_shapes(essential)}. Save them aligned, token for token.")
     takes = {name: arrays[name].open() for name in scopes}
-    columns = {name: Column(takes[name](1)) for name in scopes if scopes[name] == "file"}
+    constants = {name: takes[name](1) for name, scope in scopes.items() if scope == "file"}
+    columns = {}
     for first, piece, position in _pieces(lengths):
         for name, scope in scopes.items():
             if scope == "token":
                 columns[name] = Column(takes[name](int(piece.sum())), piece)
-                if columns[name].values.dtype.kind in "US":
-                    raise ParityError(f"{path}: {name} should hold a number for each token, but holds strings.")
-            elif position == 0:
-                values = takes[name](len(piece)) if scope == "row" else np.repeat(columns[name].values[:1], len(piece))
-                columns[name] = Column(
-                    np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values
-                )
-        yield assemble(path, np.arange(len(piece)) + first + 1, columns, selection, position)
+            elif position == 0:  # a later piece of a row keeps its labels
+                values = takes[name](len(piece)) if scope == "row" else np.repeat(constants[name], len(piece))
+                columns[name] = Column(_decoded(values))
+        numeric = {name: column for name, column in columns.items() if not _is_text_by_token(column)}
+        if name_of_text := next((name for name in essential if name not in numeric), None):
+            raise ParityError(f"{path}: {name_of_text} should hold a number for each token, but holds strings.")
+        yield Table(np.arange(len(piece)) + first + 1, numeric, selection, position)
+
+
+def _decoded(values: Shaped[np.ndarray, " rows"]) -> Shaped[np.ndarray, " rows"]:
+    return np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values
+
+
+def _is_text_by_token(column: Column) -> bool:
+    return column.lengths is not None and column.values.dtype.kind in "US"
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -120,7 +129,8 @@ def _row_lengths(path: Path, arrays: Mapping[str, Stored], shape: tuple[int, ...
     total = math.prod(shape)
     if total >= 1 << 48:
         raise ParityError(f"{path} is damaged: it claims the shape {list(shape)}.")
-    if name is None or (len(shape) == 2 and (shape[0] > 1 or name in _LENGTHS)):
+    is_padded = len(shape) == 2 and (shape[0] > 1 or name in _LENGTHS)
+    if name is None or is_padded:
         return np.broadcast_to(shape[-1], total // shape[-1])
     if not 0 < arrays[name].size <= MAX_WHOLE_BYTES // 16:
         raise ParityError(f"{path}: {name} should mark from 1 to {MAX_WHOLE_BYTES // 16:,} rows.")

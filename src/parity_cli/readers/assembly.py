@@ -2,40 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from parity_cli.readers.fields import Selection, is_nemo_mask
+from parity_cli.readers.fields import is_nemo_mask
 from parity_cli.readers.limits import MAX_ROW_TOKENS
-from parity_cli.readers.model import Chunk, place
+from parity_cli.readers.model import NULL_ROW, Chunk, Column, Table, place
 from parity_stubs.errors import ParityError
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Int, Shaped
 
-NULL_ROW = -1
+# slime's token ids include the prompt, and its other fields do not.
+_WITH_PROMPT = "tokens"
 
 
-@dataclass(frozen=True)
-class Column:
-    """A field's tokens, end to end, with each row's length or `NULL_ROW`; or, with no `lengths`, a value a row."""
-
-    values: Shaped[np.ndarray, " values"]
-    lengths: Int[np.ndarray, " rows"] | None = None
-
-
-def assemble(
-    file: Path,
-    numbers: Int[np.ndarray, " rows"],
-    columns: Mapping[str, Column],
-    selection: Selection,
-    position: int = 0,
-) -> Chunk:
-    lengths = _row_lengths(file, numbers, columns, selection)
+def assemble(file: Path, table: Table) -> Chunk:
+    selection = table.selection
+    lengths = _row_lengths(file, table)
+    columns = dict(table.columns)
+    if _WITH_PROMPT in selection.dispensable and _WITH_PROMPT in columns:
+        columns[_WITH_PROMPT] = _last_tokens(columns[_WITH_PROMPT], lengths)
     tokens = {
         name: _fill_null_rows(column.values, column.lengths, lengths)
         for name, column in columns.items()
@@ -44,12 +34,12 @@ def assemble(
     scalars = {name: column.values for name, column in columns.items() if column.lengths is None}
     chunk = Chunk(
         file,
-        numbers,
+        table.numbers,
         np.concatenate([[0], np.cumsum(lengths)]),
         {role: tokens[name] for role, name in selection.fields.items() if name in tokens},
         {role: scalars[name] for role, name in selection.fields.items() if name in scalars},
         selection.fields,
-        position,
+        table.position,
     )
     masks = {role: _mask(chunk, role) for role in selection.fields if role.endswith("mask")}
     fields = dict(selection.fields)
@@ -59,14 +49,9 @@ def assemble(
     return replace(chunk, tokens={**chunk.tokens, **masks}, fields=fields)
 
 
-def _row_lengths(
-    file: Path, numbers: Int[np.ndarray, " rows"], columns: Mapping[str, Column], selection: Selection
-) -> Int[np.ndarray, " rows"]:
-    stated = {
-        name: column.lengths
-        for name, column in columns.items()
-        if column.lengths is not None and name not in selection.dispensable
-    }
+def _row_lengths(file: Path, table: Table) -> Int[np.ndarray, " rows"]:
+    numbers = table.numbers
+    stated = {name: own for name in table.selection.essential if (own := table.columns[name].lengths) is not None}
     lengths: np.ndarray = np.max([np.zeros(len(numbers), np.int64), *stated.values()], axis=0)
     for own in stated.values():
         if (misfits := _misfits(own, lengths)).any():
@@ -79,6 +64,13 @@ def _row_lengths(
         where = place(file, numbers[lengths.argmax()])
         raise ParityError(f"{where} has {lengths.max():,} tokens, past the limit of {MAX_ROW_TOKENS:,} for a row.")
     return lengths
+
+
+def _last_tokens(column: Column, lengths: Int[np.ndarray, " rows"]) -> Column:
+    if column.lengths is None or (column.lengths < lengths).any():
+        return column
+    skipped = np.cumsum(column.lengths - lengths)
+    return Column(column.values[np.arange(lengths.sum()) + np.repeat(skipped, lengths)], lengths)
 
 
 def _misfits(own: Int[np.ndarray, " rows"], lengths: Int[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
@@ -99,8 +91,8 @@ def _fill_null_rows(
 def _mask(chunk: Chunk, role: str) -> Bool[np.ndarray, " tokens"]:
     values = chunk.per_token(role)
     mask = values if values.dtype == bool else values == 1
-    if mask is not values and np.count_nonzero(values != 0) != np.count_nonzero(mask):
-        index = int(((values != 0) & ~mask).argmax())
+    if values.dtype != bool and (neither := (values != 0) & ~mask).any():
+        index = int(neither.argmax())
         value = "null or NaN" if np.isnan(values[index]) else values[index]
         raise ParityError(f"{chunk.place(index)}: {chunk.fields[role]} should be 0 or 1, but is {value}.")
     if is_nemo_mask(chunk.fields[role]) and chunk.position == 0:  # NeMo-RL's loss drops each row's first token

@@ -1,72 +1,133 @@
-"""Turns the paths that a user gives into data files."""
+"""Turns the paths that a user gives into data files, and accounts for those that are left out."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from parity_cli.readers.model import LINE_SUFFIXES
+from parity_cli.readers.fields import MASK, Roles
+from parity_cli.readers.formats import FORMATS, format_of, unpacked, without_compression
+from parity_cli.readers.reading import read_chunks
+from parity_cli.wording import counted, listed
 from parity_stubs.errors import ParityError
 
-# Each suffix's module in this package. It is imported on first use, since some need pyarrow or torch.
-FORMATS = {
-    **dict.fromkeys(LINE_SUFFIXES, "json_lines"),
-    ".json": "documents",
-    ".npz": "npz",
-    ".safetensors": "safetensors",
-    ".parquet": "parquet",
-    ".pt": "torch_file",
-    ".pth": "torch_file",
-}
-_EXPORT_FILE = re.compile(r"step_\d+/rank_\d+\.jsonl")
+Use = Literal["read", "ignore", "unfinished", "passed over"]
+
+_PRIME_RL_DUMP = re.compile(r"/step_\d+/rank_\d+\.jsonl$")
+_TRAINER_DUMP = re.compile(rf"{_PRIME_RL_DUMP.pattern}|/train_data_step\d+\.jsonl$|/train_data/\d+(_\d+)?\.pt$")
+# What prime-rl, NeMo-RL and slime keep beside their dumps: rollouts, validation, weights and their loggers' files.
+_BESIDE_DUMPS = re.compile(
+    r"/(rollouts|rollout_data|checkpoints|weights|broadcasts|policy|tokenizer|wandb|swanlab|mlflow)/"
+    r"|/val_data_step\d+\.jsonl$|/train_dataloader\.pt$"
+)
+# In a folder, these formats are as often settings, metrics or prompts.
+_OFTEN_NOT_DATA = ("json_file", "csv_file", "arrow")
+_TEXT = ("json_file", "json_lines", "csv_file")
+_UNREADABLE = {".pkl", ".pickle", ".dp", ".bin", ".npy", ".h5", ".hdf5", ".msgpack", ".orc", ".xlsx", ".zip", ".tar"}
+_ANY_DUMP = Roles({"mask": MASK})
+_SEARCHED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class Found:
-    """The files to read, each once, and the folders of prime-rl steps that were skipped as unfinished."""
+    """The files to read, each once; prime-rl's unfinished steps; and files that may hold data but cannot be read."""
 
     files: tuple[Path, ...]
     unfinished: tuple[Path, ...]
+    passed_over: tuple[Path, ...]
 
     @property
     def notice(self) -> str:
-        """What to tell the user about skipped steps; empty if there are none."""
-        if not self.unfinished:
-            return ""
-        listed = ", ".join(map(str, self.unfinished[:5])) + (", ..." if len(self.unfinished) > 5 else "")
-        steps = "step" if len(self.unfinished) == 1 else "steps"
-        return f"Skipped {len(self.unfinished):,} unfinished {steps}, with no STABLE file: {listed}."
+        """The warning about what was left out; empty if nothing was."""
+        sentences = []
+        if self.unfinished:
+            steps = counted(len(self.unfinished), "unfinished step")
+            sentences.append(f"Skipped {steps}, with no STABLE file: {listed(self.unfinished)}.")
+        if self.passed_over:
+            files = counted(len(self.passed_over), "file")
+            sentences.append(
+                f"Passed over {files} that may hold data: {listed(self.passed_over)}. Name one to see why."
+            )
+        return " ".join(sentences)
 
 
-def find_files(paths: Iterable[Path]) -> Found:
-    """Search folders for data files. A file that is named outright is always read."""
+def find_files(paths: Iterable[Path], roles: Roles = _ANY_DUMP) -> Found:
+    """Search folders for the files that hold `roles`. A file that is named outright is always read."""
     files: dict[Path, Path] = {}
     unfinished: dict[Path, None] = {}
+    passed_over = []
     for path in paths:
         if not path.exists():
             raise ParityError(f"Cannot read {path}: no such file or folder.")
-        if not path.is_dir():
-            files.setdefault(path.resolve(), path)
-            continue
-        inside = sorted(_walk(path), key=_natural)
-        export = [file for file in inside if _EXPORT_FILE.fullmatch(f"{file.absolute().parent.name}/{file.name}")]
-        if not inside:
-            suffixes = ", ".join(suffix for suffix in FORMATS if suffix != ".json")
-            raise ParityError(f"The folder {path} holds no data file ({suffixes}).")
-        for file in export or inside:  # a run's output folder also holds rollouts and checkpoints
-            if export and not (file.parent / "STABLE").exists():
-                unfinished[file.parent] = None
-            else:
+        uses = _sort_folder(path, roles) if path.is_dir() else {path: "read"}
+        if set(uses.values()) <= {"ignore"}:
+            raise ParityError(
+                f"The folder {path} holds no data file ({', '.join(FORMATS)}) with the expected fields. "
+                "Name a file outright to see what it lacks."
+            )
+        for file, use in uses.items():
+            if use == "read":
                 files.setdefault(file.resolve(), file)
-    found = Found(tuple(files.values()), tuple(unfinished))
+            elif use == "unfinished":
+                unfinished[file.parent] = None
+            elif use == "passed over":
+                passed_over.append(file)
+    found = Found(tuple(files.values()), tuple(unfinished), tuple(passed_over))
     if not found.files:
-        raise ParityError(f"Nothing to read. {found.notice} Wait for a step to finish, or name its files outright.")
+        advice = " Wait for a step to finish, or name its files outright." if unfinished else ""
+        raise ParityError(f"Nothing to read. {found.notice}{advice}")
     return found
 
 
+def _sort_folder(folder: Path, roles: Roles) -> dict[Path, Use]:
+    inside = sorted(_walk(folder), key=_natural_order)
+    is_run = any(_matches(_TRAINER_DUMP, file.absolute()) for file in inside)
+    return {file: _use(file, folder, roles, is_run=is_run) for file in inside}
+
+
+def _use(file: Path, folder: Path, roles: Roles, *, is_run: bool) -> Use:
+    if _matches(_PRIME_RL_DUMP, file.absolute()) and not (file.parent / "STABLE").exists():
+        return "unfinished"
+    if _matches(_TRAINER_DUMP, file.absolute()):
+        return "read"
+    if is_run and _matches(_BESIDE_DUMPS, "/" / file.relative_to(folder)):
+        return "ignore"
+    if file.name == "dataset_info.json":  # what datasets saves beside its tables, and which names their fields
+        return "ignore"
+    if format_of(file) is None:
+        suffixes = {suffix.lower() for suffix in file.suffixes}
+        return "passed over" if suffixes & {*FORMATS, *_UNREADABLE} else "ignore"
+    if is_run or format_of(file) in _OFTEN_NOT_DATA:
+        return _try_reading(file, roles)
+    return "read"
+
+
+def _matches(pattern: re.Pattern[str], file: Path) -> bool:
+    return pattern.search(without_compression(file).as_posix()) is not None
+
+
+def _try_reading(file: Path, roles: Roles) -> Use:
+    try:
+        if format_of(file) in _TEXT and not _mentions(file, roles.required_names):
+            return "ignore"
+        with closing(read_chunks(file, roles)) as chunks:
+            next(chunks, None)
+    except (ParityError, OSError):
+        return "passed over"
+    return "read"
+
+
+def _mentions(file: Path, names: Sequence[str]) -> bool:
+    with unpacked(file) as content, content.open("rb") as stream:
+        start = stream.read(_SEARCHED_BYTES).decode(errors="replace").lower()
+    return any(name in start and re.search(rf"(?<![\w/]){re.escape(name)}(?![\w/])", start) for name in names)
+
+
 def _walk(folder: Path) -> Iterator[Path]:
-    """Yield the data files, less hidden ones and .json, which in a folder is mostly settings."""
+    """Yield the files that are not hidden, following each link once."""
 
     def refuse(error: OSError) -> None:
         raise ParityError(f"Cannot read {error.filename}: {error.strerror}.")
@@ -78,10 +139,8 @@ def _walk(folder: Path) -> Iterator[Path]:
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for file in (Path(parent, name) for name in names if not name.startswith(".")):
-            if file.suffix.lower() in FORMATS and file.suffix.lower() != ".json":
-                yield file
+        yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 
-def _natural(path: Path) -> list[str | int]:
+def _natural_order(path: Path) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]

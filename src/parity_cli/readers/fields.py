@@ -2,14 +2,20 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from parity_cli.wording import listed
 from parity_stubs.errors import ParityError, suggest
 
 # In order: prime-rl, NeMo-RL, verl, TRL, slime (whose sampler field is verl's).
 TRAINER = ("trainer_logprobs", "prev_logprobs", "old_log_probs", "old_per_token_logps", "log_probs")
 SAMPLER = ("inference_logprobs", "generation_logprobs", "rollout_log_probs", "sampling_per_token_logps")
 MASK = ("loss_mask", "token_loss_mask", "response_mask", "completion_mask", "loss_masks")
+# What tells one sequence from the next, in a table with a token a row.
+SEQUENCE = ("sequence_id", "seq_id", "sample_id", "sample_index", "request_id", "row_id", "sequence", "sample", "row")
 
+# The roles that describe a whole sequence.
+_ROW_ROLES = ("sequence", "task", "step", "environment", "index")
 # NeMo-RL and TRL multiply their mask by a second one.
 _SECOND_MASKS = {"token_loss_mask": "sample_loss_mask", "completion_mask": "tool_mask"}
 _MAX_LISTED = 40
@@ -23,11 +29,20 @@ class Selection:
     second_masks: Mapping[str, str]
     dispensable: frozenset[str]
 
-    @property
+    @cached_property
     def needed(self) -> list[str]:
-        """The fields to load; those that cannot be dispensed with come first."""
-        names = dict.fromkeys([*self.fields.values(), *self.second_masks.values()])
-        return sorted(names, key=self.dispensable.__contains__)
+        """The fields to load."""
+        return list(dict.fromkeys([*self.fields.values(), *self.second_masks.values()]))
+
+    @cached_property
+    def essential(self) -> list[str]:
+        """The fields that must fit the rows."""
+        return [name for name in self.needed if name not in self.dispensable]
+
+    @cached_property
+    def row_labels(self) -> frozenset[str]:
+        """The fields that hold one value for a whole sequence."""
+        return frozenset(name for role, name in self.fields.items() if role in _ROW_ROLES)
 
 
 @dataclass(frozen=True)
@@ -47,6 +62,13 @@ class Roles:
         for role in self.names:
             if role not in self.wanted:
                 raise ParityError(f"--field names the unknown role {role!r}. {suggest(role, self.wanted)}")
+
+    @property
+    def required_names(self) -> list[str]:
+        """Every name, in lower case, that could serve a required role."""
+        required = [role for role in self.wanted if role not in self.optional and role not in self.labels]
+        spellings = ([self.names[role]] if role in self.names else self.wanted[role] for role in required)
+        return [_plain(name) for names in spellings for name in names]
 
     def select(self, found: Sequence[str], where: str) -> Selection:
         fields = {role: name for role in self.wanted if (name := self._field(role, found, where)) is not None}
@@ -80,7 +102,8 @@ class Roles:
         else:
             expected = self.names.get(role) or " or ".join(self.wanted[role])
             problem = f"found no {role} field (expected {expected})"
-        raise ParityError(f"{where}: {problem}. Name it with --field {role}=NAME. Fields found: {_listed(found)}.")
+        names = listed([name[:80] for name in found], most=_MAX_LISTED) or "none"
+        raise ParityError(f"{where}: {problem}. Name it with --field {role}=NAME. Fields found: {names}.")
 
 
 def is_nemo_mask(name: str) -> bool:
@@ -93,8 +116,3 @@ def _plain(name: str) -> str:
 
 def _matches(candidates: Sequence[str], found: Sequence[str]) -> list[str]:
     return [name for candidate in map(_plain, candidates) for name in found if _plain(name) == candidate]
-
-
-def _listed(found: Sequence[str]) -> str:
-    more = f", and {len(found) - _MAX_LISTED:,} more" if len(found) > _MAX_LISTED else ""
-    return (", ".join(name[:80] for name in found[:_MAX_LISTED]) or "none") + more

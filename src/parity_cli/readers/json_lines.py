@@ -10,19 +10,19 @@ import msgspec
 
 from parity_cli.readers.fields import Roles
 from parity_cli.readers.limits import MAX_JSON_BYTES, MAX_JSON_VALUES, refuse_crowded_json
-from parity_cli.readers.model import Chunk, place
-from parity_cli.readers.records import read_records
+from parity_cli.readers.model import Table, place
+from parity_cli.readers.records import Record, read_records
 from parity_stubs.errors import ParityError
 
 _split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-def read(path: Path, roles: Roles) -> Iterator[Chunk]:
-    return read_records(path, _records(path), roles)
+def read(path: Path, content: Path, roles: Roles) -> Iterator[Table]:
+    return read_records(path, _records(path, content), roles)
 
 
-def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    with path.open("rb", buffering=1 << 20) as file:
+def _records(path: Path, content: Path) -> Iterator[Record]:
+    with content.open("rb", buffering=1 << 20) as file:
         for number, raw in enumerate(iter(lambda: file.readline(MAX_JSON_BYTES + 1), b""), 1):
             if len(raw) > MAX_JSON_BYTES:
                 raise ParityError(f"{place(path, number)} is longer than the limit of {MAX_JSON_BYTES >> 20} MiB.")

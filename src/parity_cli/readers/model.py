@@ -1,4 +1,4 @@
-"""What the readers hand out. Rows count from 1, and in a JSONL file a row's number is its line."""
+"""What the readers hand out. Rows count from 1, and in JSONL and CSV a row's number is its line."""
 
 from __future__ import annotations
 
@@ -9,17 +9,38 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from parity_cli.readers.fields import Selection
+from parity_cli.readers.formats import format_of
 from parity_stubs.errors import ParityError
 
 if TYPE_CHECKING:
     from jaxtyping import Int, Shaped
 
-LINE_SUFFIXES = (".jsonl", ".ndjson")
+NULL_ROW = -1
 
 
 def place(file: Path, number: int) -> str:
     """Name a row as messages do."""
-    return f"{file}, {'line' if file.suffix.lower() in LINE_SUFFIXES else 'row'} {number}"
+    unit = "line" if format_of(file) in ("json_lines", "csv_file") else "row"
+    return f"{file}, {unit} {number}"
+
+
+@dataclass(frozen=True)
+class Column:
+    """A field's tokens, end to end, with each row's length or `NULL_ROW`; or, with no `lengths`, a value a row."""
+
+    values: Shaped[np.ndarray, " values"]
+    lengths: Int[np.ndarray, " rows"] | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """Some rows as a format holds them, by field name and not yet checked. `position` is as in `Chunk`."""
+
+    numbers: Int[np.ndarray, " rows"]
+    columns: Mapping[str, Column]
+    selection: Selection
+    position: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,7 +57,7 @@ class Chunk:
     """Some rows, end to end: row `i` holds `tokens[role][starts[i] : starts[i + 1]]` and `scalars[role][i]`.
 
     A null is NaN among tokens, and None among scalars. `fields` says which field serves each role. A very long row
-    of a tensor file comes in pieces, and `position` is where this piece starts in it.
+    comes in pieces, and `position` is where this piece starts in it.
     """
 
     file: Path

@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 from parity_cli.readers.arrays import Stored, in_memory, read_arrays, take_from
 from parity_cli.readers.fields import Roles
 from parity_cli.readers.limits import MAX_WHOLE_BYTES, refuse_bomb
-from parity_cli.readers.model import Chunk
+from parity_cli.readers.model import Table
 from parity_stubs.errors import ParityError
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ _DAMAGE = (
 )
 
 
-def read(path: Path, roles: Roles) -> Iterator[Chunk]:
-    with path.open("rb") as file, ExitStack() as stack:
+def read(path: Path, content: Path, roles: Roles) -> Iterator[Table]:
+    with content.open("rb") as file, ExitStack() as stack:
         try:
             archive = zipfile.ZipFile(file)
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
@@ -80,4 +80,4 @@ def _stored(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, stack
             raise ParityError(f"{where} is in Fortran order, and over {limit} MiB. Save np.ascontiguousarray of it.")
         return in_memory(take(math.prod(shape)).reshape(shape, order="F")).open()
 
-    return Stored(shape, open_array)
+    return Stored(shape, open_array, readable=not dtype.hasobject)

@@ -1,85 +1,104 @@
-"""Gathers rows that come one at a time, as mappings of Python values or arrays, into chunks."""
+"""Gathers rows that come one at a time, as mappings of Python values or arrays, into tables."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from parity_cli.readers.assembly import NULL_ROW, Column, assemble
 from parity_cli.readers.fields import Roles, Selection
 from parity_cli.readers.limits import CHUNK_ROWS, CHUNK_TOKENS
-from parity_cli.readers.model import Chunk, place
+from parity_cli.readers.model import NULL_ROW, Column, Table, place
 from parity_stubs.errors import ParityError
 
+# A line's number, or None to count the rows as they come, and its fields.
+Record = tuple[int | None, Mapping[str, Any]]
+
 SEQUENCES = (list, tuple, np.ndarray)
+_SIZED = (*SEQUENCES, str)
 _SCALARS = {str, int, float, bool, type(None)}
 _UNFIT = (TypeError, ValueError, OverflowError)
 
 
-def read_records(path: Path, records: Iterable[tuple[int, Mapping[str, Any]]], roles: Roles) -> Iterator[Chunk]:
-    """Read numbered records. A value may still be undecoded JSON, so that unwanted fields cost next to nothing."""
-    keys: tuple[str, ...] | None = None
-    selection = Selection({}, {}, frozenset())
-    needed: list[str] = []
+def read_records(path: Path, records: Iterable[Record], roles: Roles) -> Iterator[Table]:
+    """A field's value may still be undecoded JSON, so that unwanted fields cost next to nothing."""
     numbers: list[int] = []
-    rows: list[list[Any]] = []
+    rows: list[Mapping[str, Any]] = []
     size = 0
-    for number, record in records:
-        chosen = selection
-        if keys != (keys := tuple(record)):
-            chosen = roles.select(keys, place(path, number))
-        changed = chosen is not selection and chosen != selection
-        if rows and (changed or size >= CHUNK_TOKENS * len(needed) or len(rows) >= CHUNK_ROWS):
-            yield _chunk(path, numbers, rows, selection)
+    for selection, alike in groupby(_rows(path, records, roles), key=itemgetter(0)):
+        for _, number, row in alike:
+            numbers.append(number)
+            rows.append(row)
+            size += sum(len(cell) for cell in row.values() if isinstance(cell, _SIZED))
+            if size >= CHUNK_TOKENS * len(row) or len(rows) >= CHUNK_ROWS:
+                yield _table(path, numbers, rows, selection)
+                numbers, rows, size = [], [], 0
+        if rows:
+            yield _table(path, numbers, rows, selection)
             numbers, rows, size = [], [], 0
-        if changed:
-            selection, needed = chosen, chosen.needed
+
+
+def split_columns(columns: Mapping[str, Any], selection: Selection, where: str) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a dict of columns. A value that is no list is shared by them all."""
+    lists = {name: value for name, value in columns.items() if isinstance(value, SEQUENCES)}
+    counts = {name: len(lists[name]) for name in selection.essential if name in lists}
+    if len(set(counts.values())) > 1:
+        shapes = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
+        raise ParityError(f"{where}: the shapes differ: {shapes} rows.")
+    rows = max(counts.values(), default=1)
+    fitting = {name: value for name, value in lists.items() if len(value) == rows}
+    shared = {name: None if name in lists else value for name, value in columns.items()}
+    for row in range(rows):
+        yield shared | {name: _unboxed(value[row]) for name, value in fitting.items()}
+
+
+def _unboxed(cell: Any) -> Any:
+    return cell.item() if isinstance(cell, np.generic) else cell
+
+
+def _rows(path: Path, records: Iterable[Record], roles: Roles) -> Iterator[tuple[Selection, int, Mapping[str, Any]]]:
+    """Yield each row's needed fields. A record may be a batch of rows: NeMo-RL writes batches of one."""
+    keys = None
+    count = 0
+    for line, record in records:
+        number = line or count + 1
+        if tuple(record) != keys:
+            keys = tuple(record)
+            selection = roles.select(keys, place(path, number))
         try:
-            row, row_size = _cells(record, needed)
+            cells = {name: _decoded(record[name]) for name in selection.needed}
         except (ValueError, RecursionError) as error:
             raise ParityError(f"{place(path, number)} holds a value that cannot be read: {error}.") from None
-        numbers.append(number)
-        rows.append(row)
-        size += row_size
-    if rows:
-        yield _chunk(path, numbers, rows, selection)
+        is_batch = any(_is_nested(cells[name]) for name in selection.essential)
+        for row in split_columns(cells, selection, place(path, number)) if is_batch else [cells]:
+            count += 1
+            yield selection, line or count, row
 
 
-def _cells(record: Mapping[str, Any], needed: Sequence[str]) -> tuple[list[Any], int]:
-    """Return a record's cells and their size, less the list of one in which NeMo-RL wraps every field."""
-    cells, size, wrapped = [], 0, False
-    for name in needed:
-        cell = record[name]
-        if type(cell) is msgspec.Raw:
-            cell = msgspec.json.decode(cell)
-        if isinstance(cell, SEQUENCES):
-            if len(cell) == 1 and isinstance(cell[0], SEQUENCES):
-                wrapped = True
-                size += len(cell[0])
-            size += len(cell)
-        elif type(cell) is str:
-            size += len(cell)
-        cells.append(cell)
-    if wrapped:
-        cells = [cell[0] if isinstance(cell, SEQUENCES) and len(cell) == 1 else cell for cell in cells]
-    return cells, size
+def _decoded(cell: Any) -> Any:
+    return msgspec.json.decode(cell) if type(cell) is msgspec.Raw else cell
 
 
-def _chunk(path: Path, numbers: Sequence[int], rows: Sequence[Sequence[Any]], selection: Selection) -> Chunk:
+def _is_nested(cell: Any) -> bool:
+    return isinstance(cell, SEQUENCES) and len(cell) > 0 and isinstance(cell[0], SEQUENCES)
+
+
+def _table(path: Path, numbers: Sequence[int], rows: Sequence[Mapping[str, Any]], selection: Selection) -> Table:
     columns = {}
-    for name, cells in zip(selection.needed, zip(*rows, strict=True), strict=True):
+    for name in selection.needed:
+        cells = [row[name] for row in rows]
         try:
             columns[name] = _column(cells)
         except _UNFIT:
-            if name not in selection.dispensable:
+            if name in selection.essential:
                 raise ParityError(
                     f"{place(path, numbers[_first_unfit(cells)])}: {name} should be a flat list of numbers in "
                     "every row, or one number or string in every row."
                 ) from None
-    return assemble(path, np.array(numbers), columns, selection)
+    return Table(np.array(numbers), columns, selection)
 
 
 def _column(cells: Sequence[Any]) -> Column:

@@ -14,7 +14,7 @@ import numpy as np
 from parity_cli.readers.arrays import Stored, read_arrays, take_from
 from parity_cli.readers.fields import Roles
 from parity_cli.readers.limits import MAX_HEADER_BYTES
-from parity_cli.readers.model import Chunk
+from parity_cli.readers.model import Table
 from parity_stubs.errors import ParityError
 
 if TYPE_CHECKING:
@@ -36,13 +36,13 @@ class _Tensor(msgspec.Struct, frozen=True):
     data_offsets: tuple[_Count, _Count]
 
 
-def read(path: Path, roles: Roles) -> Iterator[Chunk]:
+def read(path: Path, content: Path, roles: Roles) -> Iterator[Table]:
     try:
-        start, tensors = _header(path)
+        start, tensors = _header(content)
     except (ValueError, RecursionError) as error:
         raise ParityError(f"{path} is damaged, or is not a safetensors file ({error}).") from None
     with ExitStack() as stack:
-        arrays = {name: _stored(path, name, tensor, start, stack) for name, tensor in tensors.items()}
+        arrays = {name: _stored(path, content, name, tensor, start, stack) for name, tensor in tensors.items()}
         yield from read_arrays(path, arrays, roles)
 
 
@@ -63,7 +63,7 @@ def _header(path: Path) -> tuple[int, dict[str, _Tensor]]:
     return 8 + size, tensors
 
 
-def _stored(path: Path, name: str, tensor: _Tensor, start: int, stack: ExitStack) -> Stored:
+def _stored(path: Path, content: Path, name: str, tensor: _Tensor, start: int, stack: ExitStack) -> Stored:
     if len(tensor.shape) > 32:
         raise ParityError(f"{path} is damaged: {name} has {len(tensor.shape):,} dimensions.")
 
@@ -74,7 +74,7 @@ def _stored(path: Path, name: str, tensor: _Tensor, start: int, stack: ExitStack
         begin, end = tensor.data_offsets
         if end - begin != math.prod(tensor.shape) * dtype.itemsize:
             raise ParityError(f"{path} is damaged: {name} does not have the size that its shape needs.")
-        stream = stack.enter_context(path.open("rb"))
+        stream = stack.enter_context(content.open("rb"))
         stream.seek(start + begin)
         take = take_from(stream, dtype, f"{path}: {name}")
         if tensor.dtype == "BF16":  # the upper half of a float32
