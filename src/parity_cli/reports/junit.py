@@ -25,7 +25,7 @@ def render(report: Report) -> str:
         xml.SubElement(suite, "testcase", classname=name, name=report.command)
     warnings = [Text(f"Warning: {warning.message}") for warning in report.warnings]
     xml.SubElement(suite, "system-out").text = blocks_text(
-        [Text(report.title), *report.blocks, *warnings, Text(report.summary)]
+        [Text(report.title), *report.blocks, *report.details, *warnings, Text(report.summary)]
     )
     xml.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + xml.tostring(root, encoding="unicode") + "\n"

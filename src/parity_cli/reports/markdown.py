@@ -18,9 +18,9 @@ def render(report: Report) -> str:
         parts.append(f"**Error:** {_escape(report.error)}")
     for number, finding in enumerate(report.findings, 1):
         parts += [f"### Finding {number}", _escape(finding.message), *_blocks(finding.blocks)]
-    if report.findings and report.blocks:
+    if report.findings and (report.blocks or report.details):
         parts.append("### Details")
-    parts += _blocks(report.blocks)
+    parts += _blocks([*report.blocks, *report.details])
     for warning in report.warnings:
         parts += [f"**Warning:** {_escape(warning.message)}", *_blocks(warning.blocks)]
     if report.strict and report.warnings:

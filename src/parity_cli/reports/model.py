@@ -57,7 +57,10 @@ class Message:
 
 @dataclass(frozen=True)
 class Report:
-    """What a command found. `data` holds its own JSON fields, and `closing` is printed just above `RESULT:`."""
+    """What a command found. `data` holds its own JSON fields, and `closing` is printed just above `RESULT:`.
+
+    `details` follow `blocks` in the reports that go to files, and are left out of the terminal.
+    """
 
     command: str
     title: str = ""
@@ -68,6 +71,7 @@ class Report:
     closing: str = ""
     error: str | None = None
     strict: bool = False
+    details: Sequence[Block] = ()
 
     @property
     def verdict(self) -> Verdict:
