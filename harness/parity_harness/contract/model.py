@@ -41,6 +41,19 @@ class CauseLimits:
     shift_gap: float
     lost_mass: float
     temperature_gap: float
+    penalty_gap: float
+    entropy_gap: float
+    row_gap: float
+    row_ratio: float
+
+
+@dataclass(frozen=True)
+class EvidenceLimits:
+    """How little of a dump may be left to compare before nothing can be said."""
+
+    min_tokens: int
+    min_share: float
+    max_padding: float
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,7 @@ class LogprobLimits:
     strict: Mapping[str, Mapping[str, float]]
     training: Mapping[str, float]
     causes: CauseLimits
+    evidence: EvidenceLimits
 
     def strict_for(self, dtype: str) -> Mapping[str, float]:
         """Return the strict profile's three limits. A dtype without any is an error, never a default."""
