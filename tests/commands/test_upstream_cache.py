@@ -121,6 +121,23 @@ def test_any_damaged_file_in_the_cache_is_mended(upstream, damage):
             shutil.rmtree("cache")
 
 
+def test_the_cache_is_sha1_whatever_gits_default_and_one_that_is_not_is_made_again(upstream, monkeypatch):
+    monkeypatch.setenv("GIT_DEFAULT_HASH", "sha256")
+    upstreams.git(".", "init", "--quiet", "--bare", "--object-format=sha256", cache.Cache(upstream.url).git_dir)
+    assert read(upstream, "main")[0] == upstream.head
+
+
+def test_no_failure_of_the_remote_costs_the_cache(tmp_path):
+    upstream = upstreams.prime_rl(tmp_path / "broken-corrupt-packfile")
+    expected = read(upstream, "main")
+    with pytest.raises(ParityError, match="no revision"):
+        read(upstream, "bad/object")
+    upstream.path.rename("gone")
+    with pytest.raises(ParityError, match="Cannot fetch"):
+        read(upstream, "main")
+    assert read(upstream, expected[0]) == expected
+
+
 def test_a_read_only_cache_serves_what_it_holds_and_says_so_of_the_rest(upstream, monkeypatch):
     expected = read(upstream, "main")
 

@@ -145,6 +145,45 @@ def test_a_linked_working_tree_is_a_repository_too(upstream, tmp_path):
     assert commit("linked", "HEAD") == old
 
 
+@pytest.mark.parametrize("where", ["url", "path"])
+def test_a_committed_link_to_a_folder_is_followed_within_the_commit(upstream, where):
+    expected = upstream.read(upstream.loss)
+    upstream.git("mv", "src/prime_rl", "code")
+    (upstream.path / "src").mkdir(exist_ok=True)
+    for link, target in {"src/prime_rl": "../code", "code/up": ".", "code/loop": "loop", "code/out.py": "/x"}.items():
+        (upstream.path / link).symlink_to(target)
+    upstream.commit("Move the package behind a link")
+    assert loss_text(repo=str(getattr(upstream, where))) == expected
+
+
+def test_a_submodule_is_read_at_its_pinned_commit_or_else_named(upstream, tmp_path):
+    configs = upstreams.Upstream(tmp_path / "configs")
+    folder, _, file = upstream.config.partition("/src/")
+    shutil.copytree(upstream.path / folder, configs.path, dirs_exist_ok=True)
+    configs.commit("Add the configs")
+    upstream.git("rm", "-r", "--quiet", folder)
+    upstream.git("-c", "protocol.file.allow=always", "submodule", "--quiet", "add", configs.url, folder)
+    upstream.commit("Move the configs to a submodule")
+    (upstream.path / folder / "src" / file).write_text("raise SystemExit")
+    assert_code(check("--upstream-repo", upstream.path), 0)
+    assert_error(check(*live(upstream)), f"Submodules were not read ({folder})", "--upstream-path")
+
+
+def test_a_local_repository_may_use_sha256():
+    git(".", "init", "--quiet", "--object-format=sha256", "own")
+    Path("own/prime_rl/trainer/rl").mkdir(parents=True)
+    Path("own/prime_rl/trainer/rl/loss.py").write_text("found = True")
+    git("own", "add", "--all")
+    git("own", "commit", "--message", "Start")
+    assert (len(commit("own", "HEAD")), loss_text(repo="own")) == (64, "found = True")
+
+
+def test_a_wheel_may_keep_its_code_under_purelib(upstream):
+    with zipfile.ZipFile("moved.whl", "w") as wheel:
+        wheel.writestr("prime_rl-1.data/purelib/prime_rl/trainer/rl/loss.py", "found = True")
+    assert loss_text(path="moved.whl") == "found = True"
+
+
 def test_inside_a_git_hook_the_users_repository_is_left_alone(upstream, tmp_path, monkeypatch):
     own = upstreams.prime_rl(tmp_path / "own", "v0.5.0").path / ".git"
     before, sha = contents(own), upstream.head

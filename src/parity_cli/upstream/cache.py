@@ -8,32 +8,22 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import git
 import platformdirs
 from filelock import FileLock, Timeout
 
 from parity_cli.reports.safe_text import redact
+from parity_cli.upstream import git
 from parity_stubs.errors import ParityError
 
 FETCH_SECONDS = 900
 _ALL_HISTORY = 2**31 - 1  # git's own spelling of an unlimited depth; unlike --unshallow it suits any repository
-_NO_SUCH_REVISION = re.compile(
-    r"couldn't find remote ref|not our ref|unadvertised object|invalid refspec|no such remote"
-)
-_NO_ROOM = re.compile(r"No space left|quota exceeded|Read-only file system|File too large|unable to (create|write)")
-_DAMAGE = re.compile(
-    r"corrupt|bad (object|config|ref|shallow)|invalid (object|shallow)|broken|inflate|packfile|index file"
-)
+# The user's defaults for new repositories must not apply: a SHA-256 one cannot fetch from a SHA-1 remote.
+_ENVIRONMENT = {"GIT_TERMINAL_PROMPT": "0", "GIT_DEFAULT_HASH": "sha1", "GIT_DEFAULT_REF_FORMAT": "files"}
 
 
-class NoSuchRevision(ParityError):
-    """The remote answered, and has no such name."""
-
-
-class DamagedCache(ParityError):
-    """The cache must be made again."""
+class FetchFailed(ParityError):
+    """The cause may be the name, the remote or the cache. `remote_has` and `is_sound` tell which."""
 
 
 class Cache:
@@ -53,7 +43,9 @@ class Cache:
         except Timeout:
             raise ParityError(f"Another run has held the cache {self.git_dir} for too long. End it.") from None
         except OSError as error:
-            raise self._unwritable(error.strerror) from None
+            raise ParityError(
+                f"Cannot write the cache {self.git_dir.parent}: {error.strerror}. Set PARITY_CACHE_DIR elsewhere."
+            ) from None
 
     def fetch(self, *refspecs: str, whole_history: bool) -> None:
         """Fetch under the lock. Only one commit deep, unless history is wanted or was fetched before."""
@@ -61,16 +53,30 @@ class Cache:
         deep = whole_history or (any(self.git_dir.glob("objects/pack/*.idx")) and not self.is_shallow)
         # Given a short name such as `main`, --prune would delete the very ref that is being fetched.
         prune = ["--prune"] if all("*" in refspec for refspec in refspecs) else []
-        # unpackLimit keeps each fetch in one pack, so a killed one leaves no commit without its files.
-        self._git(
-            *("-c", "fetch.unpackLimit=1", "-c", "gc.auto=0", "-c", "maintenance.auto=false", "fetch", "--quiet"),
-            *("--force", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head", *prune),
-            *(f"--depth={_ALL_HISTORY if deep else 1}", "--", self.url, *refspecs),
-        )
+        try:
+            # unpackLimit keeps each fetch in one pack, so a killed one leaves no commit without its files.
+            self._write(
+                *("-c", "fetch.unpackLimit=1", "-c", "gc.auto=0", "-c", "maintenance.auto=false", "fetch", "--quiet"),
+                *("--force", "--no-tags", "--no-recurse-submodules", *prune),
+                *(f"--depth={_ALL_HISTORY if deep else 1}", "--", self.url, *refspecs),
+            )
+        finally:
+            (self.git_dir / "FETCH_HEAD").unlink(missing_ok=True)  # it holds the URL, and so any token in its query
+
+    def remote_has(self, name: str) -> bool:
+        """Ask the remote for a ref, with no part played by the cache. Raises if the remote cannot be reached."""
+        done = self._git(Path(os.devnull), "ls-remote", "--", self.url, name)
+        if done.returncode != 0:
+            raise self._unreachable(_reason(done))
+        return any(f"{prefix}{name}" in done.stdout.split() for prefix in ("", "refs/", "refs/tags/", "refs/heads/"))
 
     @property
     def is_shallow(self) -> bool:
         return (self.git_dir / "shallow").exists()
+
+    def is_sound(self) -> bool:
+        is_sha1 = git.run(self.git_dir, "rev-parse", "--show-object-format").stdout.strip() == "sha1"
+        return is_sha1 and git.run(self.git_dir, "fsck", "--no-dangling").returncode == 0
 
     def discard(self) -> None:
         """Remove the repository, under the lock."""
@@ -85,39 +91,29 @@ class Cache:
                 leftover.unlink(missing_ok=True)
         if not all((self.git_dir / part).exists() for part in ("HEAD", "objects", "refs")):
             self.discard()
-            self._git("init", "--quiet", "--bare", "--template=")
+            self._write("init", "--quiet", "--bare", "--template=")
 
-    def _git(self, *args: str) -> None:
-        # GitPython's own time limit needs `ps`, and it leaves git running when the command is interrupted.
-        running: Any = git.Git(self.git_dir.parent).execute(
-            [str(git.Git.GIT_PYTHON_GIT_EXECUTABLE), *args],
-            env={"GIT_DIR": str(self.git_dir), "GIT_TERMINAL_PROMPT": "0"},
-            as_process=True,
-        )
-        with running.proc as process:
-            try:
-                said = process.communicate(timeout=FETCH_SECONDS)[1].decode(errors="replace")
-            except subprocess.TimeoutExpired:
-                said = f"no end after {FETCH_SECONDS} s"
-            finally:
-                process.terminate()
-        if process.returncode != 0:
-            raise self._failure(said)
+    def _write(self, *args: str) -> None:
+        if (done := self._git(self.git_dir, *args)).returncode != 0:
+            raise FetchFailed(
+                f"Cannot write the cache {self.git_dir.parent}, or the fetch broke off: {_reason(done)}.\n"
+                "Try again, or set PARITY_CACHE_DIR elsewhere."
+            )
 
-    def _failure(self, said: str) -> ParityError:
-        reason = next((line for line in said.splitlines() if line.startswith(("fatal", "error"))), said.strip())
-        reason = redact(reason).removeprefix("fatal: ").rstrip(".")
-        # When git's writer is killed, as a limit on file size does, it reports nothing before this line.
-        if _NO_ROOM.search(said) or reason.endswith("invalid index-pack output"):
-            return self._unwritable(reason)
-        if _NO_SUCH_REVISION.search(said):
-            return NoSuchRevision(reason)
-        if _DAMAGE.search(said) or f"not a git repository: '{self.git_dir}'" in said:
-            return DamagedCache(f"git failed in the cache {self.git_dir}: {reason}.")
+    def _git(self, git_dir: Path, *args: str) -> subprocess.CompletedProcess[str]:
+        try:
+            return git.run(git_dir, *args, env=_ENVIRONMENT, seconds=FETCH_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise self._unreachable(f"no end after {FETCH_SECONDS} s") from None
+
+    def _unreachable(self, reason: str) -> ParityError:
         return ParityError(
             f"Cannot fetch from {redact(self.url)}: {reason}.\n"
             "Check the address and the network, or give a local clone with --upstream-repo."
         )
 
-    def _unwritable(self, reason: str | None) -> ParityError:
-        return ParityError(f"Cannot write the cache {self.git_dir.parent}: {reason}. Set PARITY_CACHE_DIR elsewhere.")
+
+def _reason(done: subprocess.CompletedProcess[str]) -> str:
+    """Return git's first complaint. It is only ever shown: its words differ by version and by language."""
+    first = next(iter(done.stderr.strip().splitlines()), f"git ended with status {done.returncode}")
+    return redact(first).removeprefix("fatal: ").rstrip(".")

@@ -1,19 +1,19 @@
 """Reads commits, trees and blobs from one git directory, and never writes to it."""
 
-import hashlib
-import os
+from __future__ import annotations
+
 import posixpath
+import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import git
-from git.objects.fun import tree_entries_from_data
-
+from parity_cli.upstream import git
 from parity_stubs.errors import ParityError
 from parity_stubs.tree import MAX_FILE_BYTES
 
-_FOLDER, _LINK, _SUBMODULE = 0o040000, 0o120000, 0o160000
+_FOLDER, _LINK, _SUBMODULE = "040000", "120000", "160000"
 _MAX_LINKS = 8
 
 
@@ -31,23 +31,22 @@ class Commit:
 class Objects:
     def __init__(self, git_dir: Path) -> None:
         self.git_dir = git_dir
-        self.git = git.Git(git_dir.parent)
-        # With no protocol allowed, a partial clone cannot fetch what it lacks, which would write to it.
-        self.git.update_environment(
-            GIT_DIR=str(git_dir), GIT_ALLOW_PROTOCOL="none", GIT_NO_LAZY_FETCH="1", GIT_NO_REPLACE_OBJECTS="1"
-        )
-        self._trees: dict[str, dict[str, tuple[int, str]]] = {}
+        self._reader: subprocess.Popen[bytes] | None = None
         self._blobs: dict[str, bytes] = {}
+        self._submodules: dict[str, Objects] = {}
 
     def close(self) -> None:
-        self.git.clear_cache()
+        for submodule in self._submodules.values():
+            submodule.close()
+        if self._reader is not None:
+            with suppress(BrokenPipeError), self._reader:
+                self._reader.kill()
+            self._reader = None
 
     def ask(self, *args: str) -> str | None:
         """Return what a git command prints, or None if it fails."""
-        status, output, _ = self.git.execute(
-            [str(git.Git.GIT_PYTHON_GIT_EXECUTABLE), *args], with_extended_output=True, with_exceptions=False
-        )
-        return str(output) if status == 0 else None
+        done = git.run(self.git_dir, *args)
+        return done.stdout.removesuffix("\n") if done.returncode == 0 else None
 
     def commit(self, rev: str) -> str | None:
         return self.ask("rev-parse", "--verify", "--quiet", f"{rev}^{{commit}}")
@@ -60,56 +59,98 @@ class Objects:
         parts = text.split("\0")
         return [Commit(parts[at].split()[1], parts[at + 1], parts[at + 2]) for at in range(0, len(parts) - 1, 3)]
 
-    def files(self, commit: str) -> "CommitFiles":
-        return CommitFiles(self, self._read(commit).split(maxsplit=2)[1].decode())
-
-    def tree(self, sha: str) -> dict[str, tuple[int, str]]:
-        if sha not in self._trees:
-            entries = tree_entries_from_data(self._read(sha))
-            self._trees[sha] = {name: (mode, binsha.hex()) for binsha, mode, name in entries}
-        return self._trees[sha]
+    def files(self, commit: str) -> CommitFiles:
+        listing = self.ask("ls-tree", "-r", "-t", "-z", "--full-tree", commit)
+        if listing is None:
+            raise self._unreadable(f"a folder of the commit {commit}")
+        return CommitFiles(self, listing)
 
     def blob(self, sha: str) -> bytes:
         if sha not in self._blobs:
             self._blobs[sha] = self._read(sha)
         return self._blobs[sha]
 
+    def submodule(self, path: str) -> Objects:
+        """Return the clone that `git submodule update` makes for `path`, which may not exist."""
+        if path not in self._submodules:
+            checked_out = self.git_dir.parent / path / ".git"
+            self._submodules[path] = Objects(checked_out if checked_out.exists() else self.git_dir / "modules" / path)
+        return self._submodules[path]
+
     def _read(self, sha: str) -> bytes:
-        try:
-            # A stream that is left unread, or outlives its process, would print a traceback as it is collected.
-            if self.git.get_object_header(sha)[2] > MAX_FILE_BYTES:
+        reader = self._reader = self._reader or git.start(self.git_dir, "cat-file", "--batch", env=git.READ_ONLY)
+        assert reader.stdin and reader.stdout
+        with suppress(BrokenPipeError):
+            reader.stdin.write(f"{sha}\n".encode())
+            reader.stdin.flush()
+        match reader.stdout.readline().split():
+            case [_, b"blob", size] if int(size) > MAX_FILE_BYTES:
+                self.close()
                 raise ParityError(f"Upstream's object {sha} is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
-            _, kind, size, data = self.git.get_object_data(sha)
-            if hashlib.sha1(b"%s %d\0%s" % (os.fsencode(kind), size, data), usedforsecurity=False).hexdigest() == sha:
-                return data
-        except (ValueError, OSError):
-            pass
+            case [_, b"blob", size] if len(content := reader.stdout.read(int(size) + 1)) > int(size):
+                return content[:-1]
         self.close()
-        raise Unreadable(f"{self.git_dir} lacks the object {sha}, or holds it damaged. Use a complete clone.")
+        raise self._unreadable(f"the object {sha}")
+
+    def _unreadable(self, what: str) -> Unreadable:
+        return Unreadable(f"{self.git_dir} lacks {what}, or holds it damaged. Use a complete clone.")
 
 
-@dataclass(frozen=True)
 class CommitFiles:
-    """The committed files of one commit. A link is followed within it; a submodule is an empty folder."""
+    """The files of one commit. Links are followed within it. A submodule with no clone at hand is an empty folder."""
 
-    objects: Objects
-    root: str
+    def __init__(self, objects: Objects, listing: str) -> None:
+        self._objects = objects
+        self._folders: dict[str, dict[str, tuple[str, str]]] = {}
+        self._submodules: dict[str, CommitFiles | None] = {}
+        for line in listing.split("\0")[:-1]:
+            entry, _, path = line.partition("\t")
+            mode, _, sha = entry.split()
+            folder, _, name = path.rpartition("/")
+            self._folders.setdefault(folder, {})[name] = mode, sha
+
+    @property
+    def absent_submodules(self) -> list[str]:
+        """Return the submodules that were looked into, and could not be read."""
+        return [path for path, files in self._submodules.items() if files is None]
 
     def read(self, path: str) -> bytes | None:
-        mode, sha = self._entry(path)
-        return None if mode in (_FOLDER, _SUBMODULE, 0) else self.objects.blob(sha)
+        owner, _, blob = self._find(path)
+        return None if blob is None else owner._objects.blob(blob)
 
     def entries(self, folder: str) -> Mapping[str, bool]:
-        mode, sha = self._entry(folder)
-        if mode != _FOLDER:
+        owner, real, _ = self._find(folder)
+        if real is None:
             return {}
-        return {name: mode == _FOLDER for name, (mode, _) in self.objects.tree(sha).items()}
+        return {
+            name: owner._leads_to_folder(real, name) if mode == _LINK else mode in (_FOLDER, _SUBMODULE)
+            for name, (mode, _) in owner._folders.get(real, {}).items()
+        }
 
-    def _entry(self, path: str, links: int = 0) -> tuple[int, str]:
-        mode, sha = _FOLDER, self.root
-        for name in filter(None, path.split("/")):
-            mode, sha = self.objects.tree(sha).get(name, (0, "")) if mode == _FOLDER else (0, "")
-        if mode != _LINK:
-            return mode, sha
-        target = posixpath.join(posixpath.dirname(path), self.objects.blob(sha).decode(errors="replace"))
-        return self._entry(posixpath.normpath(target), links + 1) if links < _MAX_LINKS else (0, "")
+    def _leads_to_folder(self, folder: str, link: str) -> bool:
+        """A link to a folder above itself does not count, or a walk would never end."""
+        owner, real, _ = self._find(f"{folder}/{link}")
+        return real is not None and not (owner is self and f"/{folder}/".startswith(f"/{real}/" if real else "/"))
+
+    def _find(self, path: str, links: int = 0) -> tuple[CommitFiles, str | None, str | None]:
+        """Return the commit that holds `path`, then its real path if it is a folder, then its sha if it is a file."""
+        folder, names = "", [name for name in path.split("/") if name not in ("", ".")]
+        while names:
+            name = names.pop(0)
+            mode, sha = self._folders.get(folder, {}).get(name, (None, ""))
+            if mode == _FOLDER:
+                folder = posixpath.join(folder, name)
+            elif mode == _LINK and links < _MAX_LINKS and not (target := self._objects.blob(sha)).startswith(b"/"):
+                followed = posixpath.join(folder, target.decode(errors="replace"), *names)
+                return self._find(posixpath.normpath(followed), links + 1)
+            elif mode == _SUBMODULE and (inner := self._submodule(posixpath.join(folder, name), sha)):
+                return inner._find("/".join(names), links)
+            else:
+                return self, None, None if names or mode in (None, _LINK, _SUBMODULE) else sha
+        return self, folder, None
+
+    def _submodule(self, path: str, commit: str) -> CommitFiles | None:
+        if path not in self._submodules:
+            clone = self._objects.submodule(path)
+            self._submodules[path] = clone.files(commit) if clone.git_dir.exists() and clone.commit(commit) else None
+        return self._submodules[path]

@@ -1,5 +1,6 @@
 """Upstream's files in a folder or in a wheel."""
 
+import re
 import zipfile
 import zlib
 from pathlib import Path
@@ -14,6 +15,9 @@ from parity_stubs.tree import (
     Folder,
     Snapshot,
 )
+
+# An installer puts what is under these beside the rest of the wheel.
+_INSTALL_FOLDER = re.compile(r"^[^/]+\.data/(purelib|platlib)/")
 
 
 def open_path(path: Path) -> Files:
@@ -49,5 +53,5 @@ def _unpack(wheel: zipfile.ZipFile, path: Path) -> Snapshot:
     contents = {}
     for member in members:
         with wheel.open(member) as file:
-            contents[member.filename] = file.read(MAX_FILE_BYTES + 1)
+            contents[_INSTALL_FOLDER.sub("", member.filename)] = file.read(MAX_FILE_BYTES + 1)
     return Snapshot(contents)

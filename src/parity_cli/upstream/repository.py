@@ -4,15 +4,14 @@ import hashlib
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
-import git
-
+from parity_cli import notices
 from parity_cli.reports.safe_text import redact
-from parity_cli.upstream.cache import Cache, DamagedCache, NoSuchRevision
+from parity_cli.upstream.cache import Cache, FetchFailed
 from parity_cli.upstream.objects import Objects, Unreadable
 from parity_stubs.errors import ParityError
 from parity_stubs.tree import Tree
@@ -33,7 +32,17 @@ class Repository(ABC):
 
     def read(self, rev: str, package: str) -> tuple[str, Tree]:
         """Return the full sha of `rev`, and the package's source there."""
-        return self.visit([rev], lambda objects, shas: (shas[0], Tree(objects.files(shas[0]), package).snapshot()))
+
+        def snapshot(objects: Objects, shas: list[str]) -> tuple[str, Tree]:
+            files = objects.files(shas[0])
+            tree = Tree(files, package).snapshot()
+            # Any folder at the top is searched for the package, and few submodules there have to do with it.
+            telling = [path for path in files.absent_submodules if "/" in path or package in path.replace("-", "_")]
+            if absent := ", ".join(telling):
+                notices.hint(f"Submodules were not read ({absent}). Check them out, and use --upstream-path.")
+            return shas[0], tree
+
+        return self.visit([rev], snapshot)
 
     @abstractmethod
     def visit(self, revs: list[str], read: Callable[[Objects, list[str]], T], *, history: bool = False) -> T:
@@ -80,10 +89,8 @@ class Local(Repository):
 
 class Remote(Repository):
     def __init__(self, url: str) -> None:
-        try:
-            git.Git.check_unsafe_protocols(url)
-        except git.exc.UnsafeProtocolError:
-            raise ParityError(f"{redact(url)} names a transport helper, which parity does not run.") from None
+        if re.match(r"[\w+.-]+::", url):
+            raise ParityError(f"{redact(url)} names a transport helper, which parity does not run.")
         self.location = url
         self.cache = Cache(url)
         self.objects = Objects(self.cache.git_dir)
@@ -96,7 +103,10 @@ class Remote(Repository):
         with self.cache.locked():
             try:
                 return read(self.objects, [self._fetch(rev, history) for rev in revs])
-            except (Unreadable, DamagedCache):
+            except (Unreadable, FetchFailed) as error:
+                if isinstance(error, FetchFailed) and self.cache.is_sound():
+                    raise
+                self.cache.remote_has("HEAD")  # raises with no network, when what is left of the cache is precious
                 self.objects.close()
                 self.cache.discard()
                 return read(self.objects, [self._fetch(rev, history) for rev in revs])
@@ -106,9 +116,8 @@ class Remote(Repository):
         if not _SHA.fullmatch(name) or not self.cache.git_dir.is_dir() or (history and self.cache.is_shallow):
             return None
         sha = self.objects.commit(name)
-        if sha is None or not sha.startswith(
-            name.lower()
-        ):  # a tag such as 20260101 only looks like a sha, and can move
+        # A tag such as 20260101 only looks like a sha, and can move.
+        if sha is None or not sha.startswith(name.lower()):
             return None
         return self.objects.commit(sha + steps) if steps else sha
 
@@ -119,7 +128,9 @@ class Remote(Repository):
         ref = f"refs/parity/{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
         try:
             self.cache.fetch(f"+{name}:{ref}", whole_history=history or bool(steps))
-        except NoSuchRevision:
+        except FetchFailed:
+            if self.cache.remote_has(name):
+                raise
             if not re.fullmatch(r"[0-9a-fA-F]{4,40}", name):
                 raise self._unknown(rev, "Give a branch, a tag, a sha or refs/pull/N/head.") from None
             self.cache.fetch(*_EVERYTHING, whole_history=True)  # a short sha cannot be asked for
@@ -138,17 +149,6 @@ def open_location(location: str) -> Repository:
     if ":" not in location:
         raise ParityError(f"The repository {location} does not exist. Give a URL, or the folder of a clone.")
     return Remote(location)
-
-
-@contextmanager
-def outside_any_hook() -> Iterator[None]:
-    """Hide GIT_DIR, GIT_INDEX_FILE and the like, which a hook inherits and GitPython cannot unset."""
-    local = git.Git().rev_parse("--local-env-vars").split() if any(key.startswith("GIT_") for key in os.environ) else []
-    hidden = {key: os.environ.pop(key) for key in local if key in os.environ and not key.startswith("GIT_CONFIG_")}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)
 
 
 def _split(rev: str) -> tuple[str, str]:

@@ -1,22 +1,17 @@
 """Opens the upstream that the settings name."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from parity_cli.reports.safe_text import redact
 from parity_cli.upstream.paths import open_path
+from parity_cli.upstream.repository import Repository, open_location
 from parity_harness.origin import Origin, Project
 from parity_stubs.errors import ParityError
 from parity_stubs.tree import Tree
-
-if TYPE_CHECKING:
-    from parity_cli.upstream.repository import Repository
 
 
 @dataclass(frozen=True)
@@ -53,10 +48,6 @@ def open_repository(project: Project, repo: str | None, configured: str | None =
     """Open `repo` (a flag), else the one in the environment, else `configured` (a setting), else the project's own."""
     if repo is not None and not repo.strip():
         raise ParityError("--upstream-repo is empty. Give a URL or the folder of a clone, or drop the flag.")
-    try:
-        from parity_cli.upstream import repository
-    except ImportError:  # GitPython looks for git as it is imported
-        raise ParityError("git was not found. Install git, or use --upstream-path or --recording.") from None
     location = repo or os.environ.get(project.variable) or configured or project.url
-    with repository.outside_any_hook(), closing(repository.open_location(location)) as opened:
+    with closing(open_location(location)) as opened:
         yield opened
