@@ -37,10 +37,18 @@ runs:
         PYTHON: ${{ inputs.python }}
         TORCH_INDEX: ${{ inputs.torch-index }}
       run: |
-        if ! "$PYTHON" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'; then
-          "$PYTHON" -m pip install --index-url="$TORCH_INDEX" torch==2.13.0
+        install=("$PYTHON" -m pip install)
+        if ! "$PYTHON" -m pip --version &>/dev/null; then # as in a uv venv
+          if command -v uv >/dev/null; then
+            install=(uv pip install --python "$(command -v "$PYTHON")")
+          else
+            "$PYTHON" -m ensurepip
+          fi
         fi
-        "$PYTHON" -m pip install "$GITHUB_ACTION_PATH"
+        if ! "$PYTHON" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'; then
+          "${install[@]}" --index-url="$TORCH_INDEX" torch==2.13.0
+        fi
+        "${install[@]}" "$GITHUB_ACTION_PATH"
     - name: Check
       id: check
       shell: bash

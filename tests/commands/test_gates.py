@@ -124,6 +124,19 @@ def test_the_action_installs_itself_and_keeps_the_users_torch(has_torch, tmp_pat
     assert done.stdout.splitlines() == [*torch, "-m pip install /the action"]
 
 
+@pytest.mark.parametrize("has_uv", [True, False])
+def test_the_action_installs_itself_where_there_is_no_pip(has_uv, tmp_path, monkeypatch):
+    programs = {"python": '[ "$1" = -c ] && exit 0\n[ "$3" = --version ] && exit 1\necho "$@"', "uv": 'echo uv "$@"'}
+    for name in list(programs)[: 1 + has_uv]:
+        Path(name).write_text(f"#!/bin/sh\n{programs[name]}\n")
+        Path(name).chmod(0o755)
+    Path("bash").symlink_to(shutil.which("bash"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with_uv = [f"uv pip install --python {tmp_path}/python /the action"]
+    without = ["-m ensurepip", "-m pip install /the action"]
+    assert action_step("Install parity").stdout.splitlines() == (with_uv if has_uv else without)
+
+
 def test_an_exceptions_text_stays_text_in_every_report(upstream):
     text = "<b>a|b</b>\n::error::forged\x1b[2J\x00"
     Path("mine.py").write_text(

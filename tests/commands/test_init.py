@@ -148,6 +148,8 @@ def test_no_secret_is_saved(url, saved):
         (THEIRS, "--workflow --install git+https://me:secret@example.invalid/p", "holds a credential"),
         (THEIRS, "--workflow --install '${{ secrets.KEY }}'", "cannot go into a workflow"),
         (THEIRS, "--workflow --install=--help", "takes what `pip install` does"),
+        (THEIRS, "--workflow --install parity-rl", "would ask a package index"),
+        (THEIRS, "--workflow --install 'Parity_RL[parquet] >= 0.1'", "would ask a package index"),
         ("[project", "", "not valid TOML"),
         ("tool = { ruff = {} }", "", "cannot be added to"),
         ("tool = 1", "", "cannot be added to"),

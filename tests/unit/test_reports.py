@@ -128,6 +128,12 @@ def test_foreign_text_cannot_command_the_runner_or_the_terminal(text, capsys):
     assert not re.search(r"(?m)^\s*::|##\[|^RESULT: PASS|[\x00\x1b\r\x85\u2028\u202e]", log)
 
 
+def test_no_two_junit_cases_share_a_name_even_across_reports():
+    reports = [Report("check", title, findings=[Message("It differs.")] * n) for title in "ab" for n in (0, 2)]
+    names = [name for report in reports for name in re.findall(r'<testcase .* name="(.*?)"', junit.render(report))]
+    assert len(set(names)) == len(names) == 6
+
+
 def test_no_format_shows_a_credential(capsys, monkeypatch):
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary")
