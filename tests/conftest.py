@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-_REPOSITORIES = {name: os.environ.get(name) for name in ("PRIME_RL_REPO", "VERL_REPO", "RLINF_REPO", "VERL_WHEELS")}
+_REPOSITORIES = {
+    name: os.environ.get(name) for name in ("PRIME_RL_REPO", "VERL_REPO", "RLINF_REPO", "NEMO_RL_REPO", "VERL_WHEELS")
+}
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +37,11 @@ def prime_rl_clone():
 @pytest.fixture(scope="session")
 def verl_clone():
     return _real("VERL_REPO", "a local clone of verl")
+
+
+@pytest.fixture(scope="session")
+def nemo_rl_clone():
+    return _real("NEMO_RL_REPO", "a local clone of NeMo-RL")
 
 
 @pytest.fixture(scope="session")

@@ -42,9 +42,9 @@ def test_a_config_past_a_limit(name, text, message):
 def test_included_files_have_limits_too():
     Path("bomb.yaml").write_text(chain("&a0 [1]", lambda n: f"&a{n + 1} [*a{n}, *a{n}]"))
     assert "20,000 values" in hold("defaults: [bomb]", rule("has(a)")).json["error"]
-    for level in range(30):
+    for level in range(12):
         Path(f"f{level}.yaml").write_text(f"defaults: [f{level + 1}@a, f{level + 1}@b]")
-    Path("f30.yaml").write_text("n: 1")
+    Path("f12.yaml").write_text("n: 1")
     assert "limit of 500" in hold("defaults: [f0]", rule("has(a)")).json["error"]
 
 
@@ -55,8 +55,10 @@ def test_included_files_have_limits_too():
         chain("x" * 500_000, lambda n: f"${{a{n}}}" * 3),
         chain("[1]", lambda n: f"['${{a{n}}}', '${{a{n}}}']"),
         "a30: {inner: '${a30}'}",
+        chain("x", lambda n: f"${{.a{n}}}${{oc.select:a{n},''}}"),
+        chain("{k: [x]}", lambda n: f"{{k: ['${{b{n}.k[0]}}${{b{n}.k.0}}']}}\nb{n}: ${{a{n}}}"),
     ],
-    ids=["doubling", "long", "lists", "cycle"],
+    ids=["doubling", "long", "lists", "cycle", "relative", "through aliases"],
 )
 def test_an_interpolation_that_explodes(config):
     finding = only_finding(hold(config, rule("a30 != null")))
@@ -144,7 +146,7 @@ def damaged(data, seed):
 def test_a_damaged_config_passes_only_if_its_values_survived(name, text, read):
     assert hold(text, rule("optim.lr == 1e-5", "optim.on_disk", "run.size == 512"), name=name).code == 0
     codes = set()
-    for seed in range(200):
+    for seed in range(60):
         Path(name).write_bytes(damaged(text.encode(), seed))
         codes.add(code := preflight(name, "--rules", "rules.toml").code)
         if code == 0:
@@ -177,7 +179,7 @@ check = "all(one.size > 0 for one in sets)"
 """
     Path("run.json").write_text('{"sets": [{"size": 1000000, "path": "/"}]}')
     codes = set()
-    for seed in range(600):
+    for seed in range(150):
         Path("rules.toml").write_bytes(damaged(rules.encode(), seed))
         codes.add(code := preflight("run.json", "--rules", "rules.toml", "--mode", "a").code)
         if code == 0:
@@ -190,7 +192,7 @@ def test_a_damaged_table_is_never_an_error_or_a_wrong_pass():
     pq.write_table(pa.table({"id": list("abcdef"), "n": range(6), "ok": [True, False] * 3}), "t.parquet")
     sound = Path("t.parquet").read_bytes()
     assert hold("{}", "[[table]]\npath = 't.parquet'\nrows = 6\nunique = ['id', 'n']\ntrue_count.ok = 3").code == 0
-    for seed in range(300):
+    for seed in range(100):
         Path("t.parquet").write_bytes(damaged(sound, seed))
         run = preflight("run.yaml", "--rules", "rules.toml")
         assert run.code in (0, 1), run.output

@@ -1,18 +1,13 @@
 """Configs are read as their trainers read them."""
 
-import io
-import subprocess
 import sys
-import tarfile
-import warnings
 from pathlib import Path
 
-import hydra
 import pytest
-from omegaconf import OmegaConf
 
-from parity_cli.preflight.configs import load_config
-from support.preflight_project import RECAP, hold, keys, only_finding, preflight, rule
+from support import parity
+from support.hydra_reference import assert_as_hydra_composes
+from support.preflight_project import hold, keys, only_finding, rule, warnings_of, write
 
 SAME = {
     "run.yaml": "optim:\n  lr: 1e-5\n  betas: [0.9, 0.95]\n",
@@ -42,26 +37,6 @@ actor: {model: {depth: 4}}
 sets: [{name: a}]
 """,
 }
-
-
-def write(files):
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
-
-
-def assert_as_hydra_composes(file, overrides=()):
-    folder = str(file.absolute().parent)
-    with warnings.catch_warnings(action="ignore"), hydra.initialize_config_dir(folder, version_base="1.1"):
-        theirs = hydra.compose(file.stem, list(overrides))
-    ours = load_config(file, overrides).effective.get(()).node
-    assert OmegaConf.to_container(ours) == OmegaConf.to_container(theirs), file
-
-
-def export(clone, *folders):
-    archive = subprocess.run(["git", "-C", clone, "archive", "HEAD", *folders], capture_output=True, check=True)
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        tar.extractall(".", filter="data")
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -190,6 +165,10 @@ def test_a_group_that_the_launcher_must_choose():
         ("run.yaml", "a: !!python/name:os.getcwd", "not valid YAML"),
         ("run.yaml", "defaults: [gone]", "Could not load 'gone'"),
         ("run.yaml", "defaults: [run]", "without end"),
+        ("run.yaml", "defaults: run.yaml", "without end"),
+        ("run.yaml", "defaults: gone.yaml", "inherits from gone.yaml, which is not a file"),
+        ("run.yaml", "defaults: 3", "must be a list"),
+        ("run.yaml", "defaults: [{a: b, c: d}]", "as `- NAME` or `- GROUP: OPTION`"),
         ("run.json", '{"a": 1, "a": 2}', "given twice"),
         ("run.json", "[1]", "a table of keys"),
         ("run.toml", "a: 1", "not valid TOML"),
@@ -200,35 +179,75 @@ def test_a_bad_config_is_an_error(name, text, message):
     assert message in hold(text, rule("a == 1"), name=name).json["error"]
 
 
-def test_rlinfs_stock_config_fails_on_the_rules_that_it_breaks(rlinf_clone, monkeypatch):
-    export(rlinf_clone, "examples/offline_rl/config")
-    monkeypatch.delenv("REPO_PATH", raising=False)
-    run = preflight("examples/offline_rl/config/cfg_rl_openpi.yaml", "--rules", RECAP, "--mode", "formal")
-    assert keys(run) == [
-        "actor.fsdp_config.sharding_strategy",
-        "runner.max_epochs",
-        "cluster.component_placement.actor",
-        "data.advantage_tag",
-        "debug.record_cuda_peak",
-        "data.train_data_paths",
-        "actor.model.model_path",
-        "data.train_data_paths.0.dataset_path",
-        *[None] * 3,  # the manifest and the two sidecars
-    ]
+def test_the_search_path_can_be_given_by_the_launcher():
+    write(GROUPS)
+    config = "hydra: {searchpath: ['pkg://not_installed.conf']}\ndefaults: [engine: fsdp]"
+    assert "--set 'hydra.searchpath=[file://FOLDER]'" in hold(config, rule("engine.shard")).json["error"]
+    assert hold(config, rule("engine.shard"), "--set", "hydra.searchpath=[file://more]").code == 0
 
 
-def test_rlinfs_configs_compose_as_in_hydra(rlinf_clone, monkeypatch, tmp_path):
-    export(rlinf_clone, "examples/offline_rl/config")
-    monkeypatch.setenv("REPO_PATH", str(tmp_path))
-    files = sorted(Path("examples/offline_rl/config").glob("*.yaml"))
-    assert len(files) >= 5
-    for file in files:
-        assert_as_hydra_composes(file)
+NEMO_RL = {
+    "grandparent.yaml": "n: 2\ndata: {name: math, split: train}\ntokens: ${mul:${n},${add:1,2}}\nmodel: base",
+    "base.yaml": "defaults: grandparent.yaml\noptim: {lr: 1, betas: [1, 2]}",
+    "other.yaml": "optim: {lr: 2}",
+}
 
 
-def test_prime_rls_configs_load(prime_rl_clone):
-    export(prime_rl_clone, "configs", "examples")
-    files = sorted(Path().glob("*/**/*.toml"))
-    assert len(files) >= 60
-    Path("rules.toml").write_text("version = 1\n" + rule("len(config) > 0"))
-    assert [file for file in files if preflight(file, "--rules", "rules.toml").code] == []
+@pytest.mark.parametrize(
+    ("config", "check"),
+    [
+        ("defaults: ../base.yaml\nn: 5", "tokens == 15 and optim.lr == 1 and not has(defaults)"),
+        ("defaults: [../base.yaml, ../other.yaml]", "optim.lr == 2 and optim.betas == [1, 2]"),
+        ("defaults: [../other.yaml, ../base.yaml]", "optim.lr == 1"),
+        ("defaults: ../base.yaml\noptim: {betas: [3]}", "optim.betas == [3]"),
+        ("defaults: ../base.yaml\ndata: {name: code}", "data.split == 'train'"),
+        (
+            "defaults: ../base.yaml\ndata: {_override_: true, name: code}",
+            "not has(data.split) and not has(data._override_)",
+        ),
+        ("defaults: ../base.yaml\nmodel: ???", "model == 'base'"),
+        ("defaults: ../base.yaml\nx: ${max:${div:8,${n}},3}", "x == 4"),
+    ],
+)
+def test_nemo_rls_inheritance(config, check):
+    write({**NEMO_RL, "recipes/run.yaml": ""})
+    assert hold(config, rule(check), "--strict", name="recipes/run.yaml").code == 0
+
+
+def test_an_inherited_value_can_be_overridden():
+    write(NEMO_RL)
+    assert only_finding(hold("defaults: [base.yaml]", rule("tokens == 6"), "--set", "n=3"))["found"] == "9"
+
+
+def test_a_division_that_trainers_round_differently_is_not_guessed():
+    assert "remainder" in only_finding(hold("x: ${div:3,2}", rule("x > 0")))["found"]
+
+
+def test_a_parent_that_hydra_and_nemo_rl_place_differently():
+    write({"model/base.yaml": "n: 1"})
+    (warning,) = warnings_of(hold("defaults: [model/base.yaml]", rule("model.n == 1")))
+    assert "For NeMo-RL write './model/base.yaml'; for Hydra, drop the extension" in warning
+    assert hold("defaults: [./model/base.yaml]", rule("n == 1"), "--strict").code == 0
+    assert hold("defaults: [model/base]", rule("model.n == 1"), "--strict").code == 0
+
+
+def test_a_parent_that_is_written_for_hydra():
+    write({**GROUPS, "base.yaml": "defaults: [optim: sgd]"})
+    assert "write `defaults` as a list" in hold("defaults: base.yaml", rule("optim.lr < 1")).json["error"]
+    assert hold("defaults: [base.yaml]", rule("optim.lr < 1")).code == 0
+
+
+@pytest.mark.parametrize("name", ["run.toml", "run.json", "run.yaml"])
+def test_only_yaml_needs_omegaconf(name, tmp_path):
+    """OmegaConf 2.3 and Hydra 1.3 raise like this beside antlr 4.13."""
+    write(
+        {f"broken/{package}.py": "raise Exception('Could not deserialize ATN')" for package in ("omegaconf", "hydra")}
+    )
+    hold(SAME[name], rule("optim.lr == 2"), name=name)
+    run = parity(
+        "preflight", name, "--rules", "rules.toml", "--set", "optim.lr=2", env={"PYTHONPATH": tmp_path / "broken"}
+    )
+    if name == "run.yaml":
+        assert "pip install 'omegaconf>=2.4'" in run.json["error"]
+    else:
+        assert run.code == 0

@@ -1,4 +1,4 @@
-"""examples/preflight/recap.toml on a project of full size: every mode passes, and each rule fails alone."""
+"""examples/preflight/recap.toml: every mode passes, and each rule fails alone."""
 
 import json
 import shutil
@@ -9,10 +9,10 @@ import pytest
 
 from support import parity
 from support.preflight_project import (
-    FULL_SIZE,
     MANIFEST,
     MODES,
     RECAP,
+    SMALL_SIZE,
     arguments,
     build_project,
     columns,
@@ -28,7 +28,7 @@ PATHS = "data.train_data_paths"
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    return build_project(tmp_path_factory.mktemp("built") / "project")
+    return build_project(tmp_path_factory.mktemp("built") / "project", SMALL_SIZE)
 
 
 @pytest.fixture
@@ -52,7 +52,9 @@ def test_every_mode_passes(launch, mode):
     assert (run.code, run.json["mode"], run.json["warnings"]) == (0, mode, []), run.output
 
 
-def test_the_real_command_reports_values_and_files(built):
+@pytest.mark.slow
+def test_the_real_command_reports_values_and_files_at_full_size(tmp_path):
+    built = build_project(tmp_path)
     run = parity("preflight", *arguments(built["root"] / "config/run.yaml", RECAP, "c2", MODES["c2"], built))
     assert run.code == 0
     assert run.stdout.endswith("PREFLIGHT: 36 checks, 0 findings\nRESULT: PASS\n")
@@ -63,7 +65,7 @@ def test_the_real_command_reports_values_and_files(built):
     assert train["expected"] == train["found"] == {"sha256": built["train_sha256"], **facts}
 
 
-def test_torch_is_never_imported(built):
+def test_neither_torch_nor_hydra_is_imported(built):
     words = arguments(built["root"] / "config/run.yaml", RECAP, "c1", [], built)
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "parity_cli", "preflight", *words], capture_output=True, text=True
@@ -71,7 +73,7 @@ def test_torch_is_never_imported(built):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0
     assert "pyarrow" in imported
-    assert "torch" not in imported
+    assert not imported & {"torch", "hydra"}
 
 
 @pytest.mark.parametrize(
@@ -187,8 +189,8 @@ def test_only_the_last_component_is_a_name(launch, root):
     [
         ('"complete"', '"running"', "status"),
         ("step4000", "step3000", "tag"),
-        ("1569879", "1569878", "merge.total_rows"),
-        ("1569879", '"1569879"', "merge.total_rows"),
+        ("2305", "2304", "merge.total_rows"),
+        ("2305", '"2305"', "merge.total_rows"),
         ("443243", "443245", "merge.unified_threshold"),
         ("}}", "}", None),
         ('{"status"', '{"status": "failed", "status"', None),
@@ -207,9 +209,9 @@ def test_a_missing_data_file(launch, root):
         aside.rename(file)
 
 
-@pytest.mark.parametrize("split", FULL_SIZE)
+@pytest.mark.parametrize("split", SMALL_SIZE)
 def test_one_fault_in_a_sidecar(launch, root, split):
-    rows, true = FULL_SIZE[split]
+    rows, true = SMALL_SIZE[split]
 
     def finding_for(table):
         return only_finding(launch(**{f"{split}_sha256": write_sidecar(root, split, table)}))

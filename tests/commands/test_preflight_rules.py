@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from support import ROOT
-from support.preflight_project import hold, keys, only_finding, preflight, rule
+from support.preflight_project import hold, keys, only_finding, preflight, rule, warnings_of, write
 
 CONFIG = """\
 n: 4
@@ -32,6 +32,7 @@ sets: [{name: a, on_disk: true}, {name: b, on_disk: false, weight: "${nowhere}"}
         ("3 < n < 4", False),
         ("(n + 2) * 3 - 1 == 17 and n / 8 == x and n // 3 == 1 and n % 3 == 1 and -n < 0", True),
         ("flag", True),
+        ("flag == True and none == None", True),
         ("not flag", False),
         ("none == null and n != null", True),
         ("none == false", False),
@@ -137,6 +138,8 @@ def test_each_item():
         ("[[rule]]\ncheck = true", "Expected `array`, got `bool`"),
         (rule("n + 1"), "a condition is needed"),
         (rule("'n' != 'a'"), "checks nothing"),
+        (rule("'eval' not in lower('env.name')"), "checks nothing"),
+        (rule("all(size > 0 for size in [1, 2])"), "checks nothing"),
         (rule("n == 4; x == 9"), "is not an expression"),
         (rule("none is null"), "write == or != in place of 'is'"),
         (rule("lenn(sizes) == 3"), "Did you mean 'len'?"),
@@ -172,6 +175,33 @@ def test_modes():
     assert [hold(CONFIG, rules, "--mode", mode).code for mode in ("full", "smoke", "smok")] == [0, 1, 2]
     assert "No --mode was given" in hold(CONFIG, rules).json["warnings"][0]["message"]
     assert hold(CONFIG, rules, "--strict").code == 1
+
+
+def with_files(*files, args=()):
+    names = [f"{number}.toml" for number in range(len(files))]
+    write({"run.yaml": CONFIG} | {name: f"version = 1\n{text}" for name, text in zip(names, files, strict=True)})
+    return preflight("run.yaml", *(f"--rules={name}" for name in names), *args)
+
+
+def test_every_rules_file_applies():
+    run = with_files(rule("n == 5"), rule("flag"), rule("x > 1"))
+    assert [finding["rule"] for finding in run.json["findings"]] == ["0.toml, [[rule]] 1", "2.toml, [[rule]] 1"]
+    assert (run.json["checks"]["applied"], run.json["rules_files"]) == (3, ["0.toml", "1.toml", "2.toml"])
+    assert with_files(rule("flag"), args=["--rules=./0.toml"]).json["checks"]["applied"] == 1
+
+
+def test_each_rules_file_has_its_own_variables_and_defaults():
+    files = [f"[vars]\nmost = {most}\n" + rule("n <= vars.most") for most in (1, 9)]
+    assert [finding["expected"] for finding in with_files(*files).json["findings"]] == ["<= 1"]
+    assert len(with_files(*files, rule("flag"), args=["--var=most=2"]).json["findings"]) == 2
+    assert keys(with_files("[defaults]\ngone = 1\n" + rule("gone == 1"), rule("gone == 1"))) == ["gone"]
+
+
+def test_a_rules_file_that_is_passed_over_is_named():
+    smoke, full = (f"modes = ['{mode}']\n{rule('flag')}modes = '{mode}'" for mode in ("smoke", "full"))
+    assert "1.toml has no mode 'smoke'" in warnings_of(with_files(smoke, full, args=["--mode=smoke"]))[0]
+    assert warnings_of(with_files(smoke, rule("flag"), args=["--mode=smoke"])) == []
+    assert "No rule of 1.toml applied" in warnings_of(with_files(rule("flag"), ""))[0]
 
 
 def test_a_variable_keeps_the_type_of_its_default():
@@ -228,32 +258,6 @@ def test_a_pipe_is_not_waited_for():
     os.mkfifo("pipe")
     run = hold(CONFIG, "[[manifest]]\npath = 'pipe'\ncheck = 'ok'\n[[table]]\npath = 'pipe'")
     assert [finding["found"] for finding in run.json["findings"]] == ["a special file"] * 2
-
-
-@pytest.mark.parametrize(
-    ("table", "found"),
-    [
-        ({"a": ["x", "y", "y"], "b": [1, 1, 2], "ok": [True, None, False]}, None),
-        ({"a": ["x", "y", "x"], "b": [1, 1, 1], "ok": [True, False, False]}, "1 duplicate, such as ('x', 1)"),
-        ({"a": [0.0, 1.0, -0.0], "b": [1, 1, 1], "ok": [True, False, False]}, "1 duplicate, such as (0.0, 1)"),
-        ({"a": [0, 2**62, -(2**62)], "b": [2**62, 0, 0], "ok": [True, False, False]}, None),
-        ({"a": [1, 2, None], "b": [1, 1, 1], "ok": [True, False, False]}, "1 null"),
-        ({"a": [[1], [2], [3]], "b": [1, 1, 1], "ok": [True, False, False]}, "list<element: int64>"),
-        ({"a": [1, 2, 3], "b": [1, 1, 1], "ok": ["true", "false", "false"]}, "string"),
-        ({"a": [1, 2, 3], "b": [1, 1, 1], "ok": [1, 0, 0]}, "int64"),
-        ({"a": [1, 2, 3], "ok": [True, False, False]}, "none"),
-    ],
-)
-def test_tables(table, found):
-    pq.write_table(pa.table(table), "t.parquet", row_group_size=2)
-    run = hold(CONFIG, "[[table]]\npath = 't.parquet'\nrows = 3\nunique = ['a', 'b']\ntrue_count.ok = 1")
-    assert [finding["found"] for finding in run.json["findings"]] == ([found] if found else [])
-
-
-def test_a_key_of_many_columns_does_not_overflow():
-    table = {f"c{number}": [0, 1, 0, 0] for number in range(70)} | {"c0": [0, 0, 1, 2]}
-    pq.write_table(pa.table(table), "t.parquet")
-    assert hold(CONFIG, f"[[table]]\npath = 't.parquet'\nunique = {list(table)}").code == 0
 
 
 def test_the_stored_rules_file_of_version_1():

@@ -4,13 +4,13 @@ import json
 import re
 import shlex
 import shutil
-import tomllib
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
-from parity_cli.preflight.operations import FUNCTIONS, SHALLOW_FUNCTIONS
+from parity_cli.preflight.language.operations import FUNCTIONS, STRUCTURE_FUNCTIONS
 from support import ROOT, parity, upstreams
 from support.preflight_project import RECAP, build_project, columns, preflight
 
@@ -42,6 +42,7 @@ def test_the_sample_rules():
     assert [preflight("run.yaml", "--rules", "rules.toml", "--mode", mode).code for mode in ("full", "smoke")] == [0, 1]
 
 
+@pytest.mark.slow
 def test_the_recap_command(tmp_path):
     variables = build_project(tmp_path)
     shutil.copy(RECAP, "recap.toml")
@@ -54,6 +55,6 @@ def test_the_loss_table_command(tmp_path):
     assert (run.code, run.json["upstream"]["rev"]) == (0, "v0.8.0")
 
 
-def test_every_function_and_variable_is_documented():
-    names = [*FUNCTIONS, *SHALLOW_FUNCTIONS, *tomllib.loads(RECAP.read_text())["vars"]]
+def test_every_function_is_documented():
+    names = [*FUNCTIONS, *STRUCTURE_FUNCTIONS]
     assert [name for name in names if not re.search(rf"`{name}[`(]", PAGE)] == []

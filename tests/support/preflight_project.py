@@ -17,6 +17,7 @@ from support import ROOT, Run
 RECAP = ROOT / "examples/preflight/recap.toml"
 TAG = "recap_v1_step4000_full"
 FULL_SIZE = {"sft": (8005, 8005), "train": (1_561_874, 468_465)}  # rows, and true advantages
+SMALL_SIZE = {"sft": (805, 805), "train": (1_500, 468)}
 MANIFEST = f"logs/recap/advantage/{TAG}_sharded/manifest.json"
 
 # The overrides with which a launcher starts each mode.
@@ -84,18 +85,22 @@ def write_sidecar(root, split, table):
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
-def build_project(root):
-    """Write the project at full size, and return the variables that it needs."""
+def build_project(root, sizes=FULL_SIZE):
+    """Write the project, and return the variables that it needs."""
     (root / "models/base").mkdir(parents=True)
     (root / "config/model").mkdir(parents=True)
     (root / "config/run.yaml").write_text(CONFIG)
     group = {"model_type": "plain", "openpi": {"train_expert_only": True, "positive_only_conditional": True}}
     (root / "config/model/small.yaml").write_text(yaml.safe_dump(group))
     (root / MANIFEST).parent.mkdir(parents=True)
-    merge = {"total_rows": 1_569_879, "unified_threshold": -0.012778498318443243}
+    merge = {"total_rows": sum(rows for rows, _ in sizes.values()), "unified_threshold": -0.012778498318443243}
     (root / MANIFEST).write_text(json.dumps({"status": "complete", "tag": TAG, "merge": merge}))
-    hashes = {f"{split}_sha256": write_sidecar(root, split, columns(*size)) for split, size in FULL_SIZE.items()}
-    return {"root": root, **hashes}
+    hashes = {f"{split}_sha256": write_sidecar(root, split, columns(*size)) for split, size in sizes.items()}
+    variables = {"root": root, **hashes}
+    if sizes != FULL_SIZE:  # which the rules have as their defaults
+        for split, (rows, true) in sizes.items():
+            variables |= {f"{split}_rows": rows, f"{split}_true": true}
+    return variables
 
 
 def arguments(config, rules, mode=None, sets=(), variables=None):
@@ -127,6 +132,16 @@ def hold(config, rules, *args, name="run.yaml"):
 
 def rule(*checks):
     return f"[[rule]]\ncheck = {json.dumps(checks)}\n"
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def warnings_of(run):
+    return [warning["message"] for warning in run.json["warnings"]]
 
 
 def keys(run):

@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from parity_cli import flags
-from parity_cli.preflight.configs import load_config
+from parity_cli.preflight.config.loading import load_config
 from parity_cli.preflight.engine import apply_rules
-from parity_cli.preflight.report import NO_RESULT, draw
+from parity_cli.preflight.report import NO_RESULT, build_report
 from parity_cli.preflight.rules import load_rules
 from parity_cli.reports.model import Report
 from parity_cli.verdict import VerdictCommand
@@ -15,14 +15,22 @@ from parity_cli.verdict import VerdictCommand
 
 @click.command("preflight", cls=VerdictCommand, error_data=NO_RESULT)
 @click.argument("config_file", metavar="CONFIG", type=Path)
-@click.option("--rules", "rules_file", required=True, metavar="FILE", type=Path, help="The rules, in TOML.")
+@click.option(
+    "--rules",
+    "rules_files",
+    required=True,
+    multiple=True,
+    metavar="FILE",
+    type=Path,
+    help="The rules, in TOML. Give it again for more.",
+)
 @click.option("--mode", metavar="NAME", help="Also apply the rules of this mode.")
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="A launcher's override, as in Hydra.")
 @click.option("--var", "variables", multiple=True, metavar="NAME=VALUE", help="Set a variable of the rules.")
 @flags.live_upstream
 def command(
     config_file: Path,
-    rules_file: Path,
+    rules_files: tuple[Path, ...],
     mode: str | None,
     overrides: tuple[str, ...],
     variables: tuple[str, ...],
@@ -34,11 +42,11 @@ def command(
 
     Given an upstream, also hold a prime-rl config's loss table against that revision's options and bounds.
     """
-    rules = load_rules(rules_file, flags.pairs(variables, "--var"))
-    config = load_config(config_file, overrides, rules.defaults)
+    rules = load_rules(rules_files, flags.pairs(variables, "--var"))
+    config = load_config(config_file, overrides)
     outcome = apply_rules(rules, config, mode)
     if (upstream_rev, upstream_repo, upstream_path) == (None, None, None):
-        return draw(config, rules, mode, outcome)
+        return build_report(config, rules, mode, outcome)
 
     from parity_cli.preflight.loss_table import check_loss_table
     from parity_cli.upstream import open_upstream
@@ -46,4 +54,4 @@ def command(
 
     upstream = open_upstream(PRIME_RL, rev=upstream_rev, path=upstream_path, repo=upstream_repo)
     check_loss_table(config.effective, loss_tables(upstream.tree), upstream.origin.revision, outcome)
-    return draw(config, rules, mode, outcome, upstream.origin)
+    return build_report(config, rules, mode, outcome, upstream.origin)

@@ -1,61 +1,73 @@
 """Applies the rules to a config, and gathers every finding."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from parity_cli.preflight.configs import Config
-from parity_cli.preflight.document import Key, Undecided, dotted, kind
-from parity_cli.preflight.evaluation import Evaluation, Scope
-from parity_cli.preflight.expressions import Expression, Template
-from parity_cli.preflight.findings import Finding, false_condition, undecided
+from parity_cli.preflight import lint
+from parity_cli.preflight.config.loading import Config
+from parity_cli.preflight.document import STRING, EvaluationError, Key, dotted
+from parity_cli.preflight.findings import Finding, Violation, false_condition, unevaluated
+from parity_cli.preflight.formatting import format_value, reported_value
+from parity_cli.preflight.language.evaluation import Evaluation, Scope
+from parity_cli.preflight.language.operations import WrongType, require
+from parity_cli.preflight.language.parsing import Expression, Template
 from parity_cli.preflight.manifests import CONFIG, Manifest, config_key
-from parity_cli.preflight.operations import WrongType, need
-from parity_cli.preflight.paths import Breach, locate, path_breaches, what_is_at
-from parity_cli.preflight.rules import ManifestRule, PathRule, Rule, Rules, TableRule, ValueRule
-from parity_cli.preflight.spelling import shown, spell
+from parity_cli.preflight.outcome import Outcome
+from parity_cli.preflight.paths import FILE, expand, path_violations, what_is_at, why_not_local
+from parity_cli.preflight.rules import ManifestRule, PathRule, Rule, RulesFile, TableRule, ValueRule
 from parity_stubs.errors import ParityError, suggest
 
 MAX_CHECKS = 100_000
 
-
-@dataclass
-class Outcome:
-    """What a run saw. `keys` are the config's keys that were read, and `skipped` says why a rule did not apply."""
-
-    root: Path
-    applied: int = 0
-    findings: list[Finding] = field(default_factory=list)
-    keys: dict[Key, Any] = field(default_factory=dict)
-    files: list[Mapping[str, Any]] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)
+_T = TypeVar("_T")
 
 
-def apply_rules(rules: Rules, config: Config, mode: str | None) -> Outcome:
-    """Apply the rules of `mode`, and those of every mode."""
-    if mode is not None and mode not in rules.modes:
-        choices = [name for name in rules.modes if name.startswith(mode)]
-        advice = f"Choose from: {', '.join(choices)}." if len(choices) > 1 else suggest(mode, rules.modes)
-        raise ParityError(f"{rules.path} has no mode {mode!r}. {advice}")
-    outcome = Outcome(_root(rules.variables["root"]))
-    variables = {**rules.variables, "root": str(outcome.root)}
-    scope = Scope(config.effective, variables, {"config_file": str(config.path.absolute())})
-    for label, rule in rules.rules.items():
-        if rule.modes is None or mode in rule.modes:
-            try:
-                findings = _Application(label, rule, outcome).run(scope)
-                outcome.findings += [replace(finding, rule=label, why=rule.why) for finding in findings]
-            except ParityError as error:
-                raise ParityError(f"{rules.path}, {label}: {error}") from None
+def apply_rules(files: Sequence[RulesFile], config: Config, mode: str | None) -> Outcome:
+    """Apply the rules of `mode`, and those of every mode. Each file has its own variables and defaults."""
+    _check_mode(files, mode)
+    outcome = Outcome()
+    for file in files:
+        applied_before = outcome.applied
+        _apply_file(file, config, mode, outcome, prefix=f"{file.path}, " if len(files) > 1 else "")
+        if mode not in file.modes and any(rule.modes for rule in file.rules.values()):
+            cause = "No --mode was given" if mode is None else f"{file.path} has no mode {mode!r}"
+            outcome.warnings.append(f"{cause}, so the rules of a mode were not applied: {', '.join(file.modes)}.")
+        elif len(files) > 1 and outcome.applied == applied_before:
+            outcome.warnings.append(f"No rule of {file.path} applied. Check its `modes` and `when`.")
     return outcome
 
 
+def _check_mode(files: Sequence[RulesFile], mode: str | None) -> None:
+    modes = list(dict.fromkeys(name for file in files for name in file.modes))
+    if mode is None or mode in modes:
+        return
+    completions = [name for name in modes if name.startswith(mode)]
+    advice = f"Choose from: {', '.join(completions)}." if len(completions) > 1 else suggest(mode, modes)
+    raise ParityError(f"There is no mode {mode!r} in {', '.join(str(file.path) for file in files)}. {advice}")
+
+
+def _apply_file(file: RulesFile, config: Config, mode: str | None, outcome: Outcome, prefix: str) -> None:
+    variables = {**file.variables, "root": str(_root(file.variables["root"]))}
+    outcome.variables |= variables
+    document = config.effective.with_defaults(file.defaults)
+    scope = Scope(document, variables, {"config_file": str(config.path.absolute())})
+    for label, rule in file.rules.items():
+        if rule.modes is None or mode in rule.modes:
+            try:
+                _RuleRun(prefix + label, rule, outcome).apply(scope)
+            except ParityError as error:
+                raise ParityError(f"{file.path}, {label}: {error}") from None
+
+
 def _root(text: Any) -> Path:
-    if not isinstance(text, str) or not text or "\0" in text or not locate(text, Path.cwd()).is_dir():
-        raise ParityError(f"The root must be a folder, and {spell(text)} is not. Give one with --var root=DIR.")
-    return locate(text, Path.cwd()).resolve()
+    if isinstance(text, str) and text and "\0" not in text:
+        root = expand(text, Path.cwd())
+        if root.is_dir():
+            return root.resolve()
+    raise ParityError(f"The root must be a folder, and {format_value(text)} is not. Give one with --var root=DIR.")
 
 
 class _Stopped(Exception):
@@ -65,146 +77,213 @@ class _Stopped(Exception):
         self.finding = finding
 
 
-@dataclass(frozen=True)
-class _Application:
-    label: str
-    rule: Rule
-    outcome: Outcome
+class _TemplateType(NamedTuple, Generic[_T]):
+    """What a template must give. `convert` raises `WrongType` for anything else."""
 
-    def run(self, scope: Scope) -> Iterator[Finding]:
-        """Yield the findings of the rule, for each of its items."""
-        scopes = [scope]
-        if self.rule.each:
-            evaluation = Evaluation(scope)
-            try:
-                items = evaluation.items(self.rule.each)
-            except Undecided as problem:
-                yield undecided(f"a list at {self.rule.each.text}", problem, evaluation)
-                return
-            scopes = [replace(scope, item=key, names={**scope.names, "index": key[-1]}) for key in items]
-            if not items:
-                self.outcome.skipped[self.label] = f"{self.rule.each.text} is empty"
-        for one in scopes:
-            try:
-                yield from self._run_once(one)
-            except _Stopped as stopped:
-                yield stopped.finding
+    name: str
+    convert: Callable[[Any], _T]
 
-    def _run_once(self, scope: Scope) -> Iterator[Finding]:
-        if self.rule.when and (finding := self._judge(self.rule.when, Evaluation(scope), self.outcome.keys)):
-            if finding.undecided:
-                raise _Stopped(finding)
-            where = f" for {dotted(scope.item)}" if scope.item else ""
-            self.outcome.skipped.setdefault(self.label, f"`{self.rule.when.text}` is false{where}")
-            return
-        match self.rule:
-            case ValueRule():
-                for condition in self.rule.check:
-                    self._count()
-                    yield from filter(None, [self._judge(condition, Evaluation(scope), self.outcome.keys)])
-            case PathRule():
-                yield from self._path(self.rule, scope)
-            case ManifestRule():
-                yield from self._manifest(self.rule, scope)
-            case TableRule():
-                yield from self._table(self.rule, scope)
 
-    def _count(self) -> None:
-        self.outcome.applied += 1
-        if self.outcome.applied > MAX_CHECKS:
-            raise ParityError(f"The run takes more than the limit of {MAX_CHECKS:,} checks.")
+class _RuleRun:
+    """Applies one rule, and adds what it finds to `outcome`."""
 
-    def _judge(self, condition: Expression, evaluation: Evaluation, keys: dict[Key, Any]) -> Finding | None:
+    def __init__(self, label: str, rule: Rule, outcome: Outcome) -> None:
+        self._label = label
+        self._rule = rule
+        self._outcome = outcome
+
+    def apply(self, scope: Scope) -> None:
         try:
-            return None if evaluation.holds(condition) else false_condition(condition, evaluation)
-        except Undecided as problem:
-            if problem.key:
-                keys.setdefault(problem.key, None)
-            return undecided(condition, problem, evaluation)
-        finally:
-            keys.update(evaluation.keys)
+            scopes = self._item_scopes(self._rule.each, scope) if self._rule.each else [scope]
+        except _Stopped as stopped:
+            self._report(stopped.finding)
+            return
+        for warning in lint.rule_warnings(self._rule, scopes[0] if scopes else scope):
+            self._warn(warning)
+        for item_scope in scopes:
+            try:
+                for finding in self._findings(item_scope):
+                    self._report(finding)
+            except _Stopped as stopped:
+                self._report(stopped.finding)
 
-    def _path(self, rule: PathRule, scope: Scope) -> Iterator[Finding]:
-        self._count()
-        path, key = self._fill(rule.path, scope, "a path")
-        inside = self._fill(rule.inside, scope, "a path")[0] if rule.inside else None
-        if breaches := list(path_breaches(rule, path, inside)):
-            yield Finding(breaches, key, file=None if key else str(path))
+    def _item_scopes(self, each: Expression, scope: Scope) -> list[Scope]:
+        evaluation = Evaluation(scope)
+        try:
+            keys = evaluation.item_keys(each)
+        except EvaluationError as error:
+            raise _Stopped(unevaluated(f"a list at {each.text}", error, evaluation)) from None
+        if not keys:
+            self._outcome.skipped[self._label] = f"{each.text} is empty"
+        return [replace(scope, item=key, names={**scope.names, "index": key[-1]}) for key in keys]
 
-    def _manifest(self, rule: ManifestRule, scope: Scope) -> Iterator[Finding]:
-        self._count()
-        path, key = self._fill(rule.path, scope, "a path")
-        entry: dict[str, Any] = {
-            "kind": "manifest",
-            "path": str(path),
-            "expected": [one.text for one in rule.check],
-            "found": None,
-        }
-        self.outcome.files.append(entry)
-        _need_file(path, key)
+    def _findings(self, scope: Scope) -> Iterator[Finding]:
+        if not self._applies(scope):
+            return
+        match self._rule:
+            case ValueRule():
+                yield from self._check_conditions(self._rule.check, scope, self._outcome.keys)
+            case PathRule():
+                yield from self._check_path(self._rule, scope)
+            case ManifestRule():
+                yield from self._check_manifest(self._rule, scope)
+            case TableRule():
+                yield from self._check_table(self._rule, scope)
+
+    def _applies(self, scope: Scope) -> bool:
+        when = self._rule.when
+        if when is None:
+            return True
+        finding = self._evaluate(when, Evaluation(scope), self._outcome.keys)
+        if finding is None:
+            return True
+        if finding.is_unevaluated:
+            raise _Stopped(finding)
+        where = f" for {dotted(scope.item)}" if scope.item else ""
+        self._outcome.skipped.setdefault(self._label, f"`{when.text}` is false{where}")
+        return False
+
+    def _check_conditions(
+        self, conditions: Sequence[Expression], scope: Scope, keys: dict[Key, Any]
+    ) -> Iterator[Finding]:
+        for condition in conditions:
+            self._count_check()
+            evaluation = Evaluation(scope)
+            if finding := self._evaluate(condition, evaluation, keys):
+                yield finding
+            elif evaluation.empty_loops:
+                self._outcome.skipped[f"the items of {dotted(evaluation.empty_loops[0])}"] = "there are none"
+
+    def _evaluate(self, condition: Expression, evaluation: Evaluation, keys: dict[Key, Any]) -> Finding | None:
+        """Return a finding unless `condition` holds, and add the keys that it read to `keys`."""
+        try:
+            finding = None if evaluation.holds(condition) else false_condition(condition, evaluation)
+        except EvaluationError as error:
+            if error.key:
+                keys.setdefault(error.key, None)
+            finding = unevaluated(condition, error, evaluation)
+        keys.update(evaluation.keys)
+        for comparison in evaluation.comparisons:
+            self._warn(lint.comparison_warning(comparison))
+        return finding
+
+    def _check_path(self, rule: PathRule, scope: Scope) -> Iterator[Finding]:
+        self._count_check()
+        root = Path(scope.variables["root"])
+        text, key = self._fill(rule.path, scope, _PATH)
+        inside = None
+        if rule.inside:
+            inside, _ = self._local_path(rule.inside, scope)
+            self._warn(lint.inside_warning(inside))
+        if violations := list(path_violations(rule, text, root, inside)):
+            yield Finding(violations, key, file=None if key else str(expand(text, root)))
+
+    def _check_manifest(self, rule: ManifestRule, scope: Scope) -> Iterator[Finding]:
+        self._count_check()
+        path, key = self._local_path(rule.path, scope)
+        entry = self._add_file("manifest", path, key, expected=[condition.text for condition in rule.check])
         try:
             manifest = Manifest(path, scope.document)
         except ParityError as error:
             found = str(error).replace(f"{path} ", "a file that ", 1).rstrip(".")
-            raise _Stopped(Finding([Breach("a JSON manifest", found)], key, str(path))) from None
-        inner = replace(scope, document=manifest, top="manifest", item=scope.item and CONFIG + scope.item)
-        read: dict[Key, Any] = {}
-        for condition in rule.check:
-            self._count()
-            if finding := self._judge(condition, Evaluation(inner), read):
-                own = config_key(finding.key)
-                yield replace(finding, key=own or key, file=str(path), field=None if own else finding.key)
-        entry["found"] = {dotted(at): shown(manifest, at) for at in read}
+            raise _Stopped(Finding([Violation("a JSON manifest", found)], key, str(path))) from None
+        item = CONFIG + scope.item if scope.item else None
+        manifest_scope = replace(scope, document=manifest, document_name="manifest", item=item)
+        keys: dict[Key, Any] = {}
+        findings = list(self._check_conditions(rule.check, manifest_scope, keys))
+        for finding in findings:
+            if in_config := config_key(finding.key):
+                yield replace(finding, key=in_config, file=str(path))
+            else:
+                yield replace(finding, key=key, file=str(path), field=finding.key)
+        if not findings:
+            self._outcome.warnings += lint.typo_warnings(keys, manifest)
+        entry["found"] = {dotted(at): reported_value(manifest, at) for at in keys}
 
-    def _table(self, rule: TableRule, scope: Scope) -> Iterator[Finding]:
+    def _check_table(self, rule: TableRule, scope: Scope) -> Iterator[Finding]:
         from parity_cli.preflight.tables import TableFacts, check_table
 
-        self._count()
-        path, key = self._fill(rule.path, scope, "a path")
-        rows = self._fill(rule.rows, scope, "a count")[0] if rule.rows else None
+        self._count_check()
+        path, key = self._local_path(rule.path, scope)
+        rows = self._fill(rule.rows, scope, _COUNT)[0] if rule.rows else None
         expected = TableFacts(
-            sha256=self._fill(rule.sha256, scope, "a sha256")[0] if rule.sha256 else None,
+            sha256=self._fill(rule.sha256, scope, _SHA256)[0] if rule.sha256 else None,
             rows=rows,
             distinct_keys=rows if rule.unique else None,
-            true_count={name: self._fill(true, scope, "a count")[0] for name, true in rule.true_count.items()},
+            true_count={name: self._fill(count, scope, _COUNT)[0] for name, count in rule.true_count.items()},
         )
-        entry: dict[str, Any] = {"kind": "table", "path": str(path), "expected": asdict(expected), "found": None}
-        self.outcome.files.append(entry)
-        _need_file(path, key)
-        found, breaches = check_table(path, expected, rule.unique or ())
+        entry = self._add_file("table", path, key, asdict(expected))
+        found, violations = check_table(path, expected, rule.unique or ())
         entry["found"] = asdict(found)
-        if breaches:
-            yield Finding(breaches, key, str(path))
+        if violations:
+            yield Finding(violations, key, str(path))
+        elif found.rows == 0 and rows is None:
+            self._warn(f"{path} has no rows, so none was checked. If it should be empty, write rows = 0")
 
-    def _fill(self, template: Template, scope: Scope, wanted: str) -> tuple[Any, Key | None]:
-        """Return a template's value, which must be `wanted`, and the first key that it read."""
+    def _add_file(self, kind: str, path: Path, key: Key | None, expected: Any) -> dict[str, Any]:
+        """List a data file in the report, and return its entry there. The rule stops if there is no such file."""
+        entry = {"kind": kind, "path": str(path), "expected": expected, "found": None}
+        self._outcome.files.append(entry)
+        there = what_is_at(path)
+        if there != FILE:
+            raise _Stopped(Finding([Violation(FILE, there)], key, str(path)))
+        return entry
+
+    def _local_path(self, template: Template, scope: Scope) -> tuple[Path, Key | None]:
+        root = Path(scope.variables["root"])
+        text, key = self._fill(template, scope, _PATH)
+        if reason := why_not_local(text, root):
+            raise _Stopped(Finding([Violation("a local path", reason)], key))
+        return expand(text, root), key
+
+    def _fill(self, template: Template, scope: Scope, wanted: _TemplateType[_T]) -> tuple[_T, Key | None]:
+        """Return a template's value, and the first key that it read."""
         evaluation = Evaluation(scope)
         try:
-            return self._convert(evaluation.fill(template), wanted), next(iter(evaluation.keys), None)
-        except Undecided as problem:
-            if problem.key is None and not evaluation.keys and not evaluation.environment:
-                raise ParityError(f"{str(template)!r} must give {wanted}, and gives {problem}.") from None
-            if problem.key:
-                self.outcome.keys.setdefault(problem.key, None)
-            raise _Stopped(undecided(wanted, problem, evaluation)) from None
+            return wanted.convert(evaluation.fill(template)), next(iter(evaluation.keys), None)
+        except EvaluationError as error:
+            if error.key is None and not evaluation.keys and not evaluation.environment:
+                raise ParityError(f"{str(template)!r} must give {wanted.name}, and gives {error}.") from None
+            if error.key:
+                self._outcome.keys.setdefault(error.key, None)
+            raise _Stopped(unevaluated(wanted.name, error, evaluation)) from None
         finally:
-            self.outcome.keys.update(evaluation.keys)
+            self._outcome.keys.update(evaluation.keys)
 
-    def _convert(self, value: Any, wanted: str) -> Any:
-        if wanted == "a count":
-            if type(value) is not int or value < 0:
-                raise WrongType(f"{spell(value)}, not a whole number from 0 up", value)
-            return value
-        text = need(value, kind(""))
-        if wanted == "a sha256":
-            if not re.fullmatch(r"[0-9a-f]{64}", digest := text.strip().lower()):
-                raise WrongType(f"{spell(text)}, not 64 hex digits", value)
-            return digest
-        if not text.strip() or re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
-            raise WrongType("text that names no file", value)
-        return locate(text, self.outcome.root)
+    def _count_check(self) -> None:
+        self._outcome.applied += 1
+        if self._outcome.applied > MAX_CHECKS:
+            raise ParityError(f"The run takes more than the limit of {MAX_CHECKS:,} checks. Split the rules.")
+
+    def _report(self, finding: Finding) -> None:
+        self._outcome.findings.append(replace(finding, rule=self._label, why=self._rule.why))
+
+    def _warn(self, warning: str | None) -> None:
+        if warning:
+            self._outcome.warnings.append(f"{self._label}: {warning}.")
 
 
-def _need_file(path: Path, key: Key | None) -> None:
-    if (there := what_is_at(path)) != "a file":
-        raise _Stopped(Finding([Breach("a file", there)], key, str(path)))
+def _as_count(value: Any) -> int:
+    if type(value) is not int or value < 0:
+        raise WrongType(f"{format_value(value)}, not a whole number from 0 up", value)
+    return value
+
+
+def _as_sha256(value: Any) -> str:
+    digest: str = require(value, STRING).strip().lower()
+    if not re.fullmatch(r"[0-9a-f]{64}", digest):
+        raise WrongType(f"{format_value(value)}, not 64 hex digits", value)
+    return digest
+
+
+def _as_path(value: Any) -> str:
+    text: str = require(value, STRING)
+    # No file's name holds a NUL, or a surrogate other than those that stand for undecodable bytes.
+    if not text.strip() or re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
+        raise WrongType("text that names no file", value)
+    return text
+
+
+_COUNT = _TemplateType("a count", _as_count)
+_SHA256 = _TemplateType("a sha256", _as_sha256)
+_PATH = _TemplateType("a path", _as_path)

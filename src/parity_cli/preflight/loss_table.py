@@ -3,17 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from parity_cli.preflight.document import Branch, Document, Key, Undecided, dotted
-from parity_cli.preflight.engine import Outcome
-from parity_cli.preflight.findings import Finding
-from parity_cli.preflight.paths import Breach
-from parity_cli.preflight.spelling import hidden, spell
+from parity_cli.preflight.document import Container, Document, EvaluationError, Key, dotted
+from parity_cli.preflight.findings import Finding, Violation
+from parity_cli.preflight.formatting import format_value, mask_secrets
+from parity_cli.preflight.outcome import Outcome
 from parity_stubs.errors import ParityError, suggest
 from parity_stubs.option import Option
 
 LABEL = "the loss table"
 # Where the `rl` entry point and the trainer's own have it.
-_PLACES: tuple[Key, ...] = (("trainer", "loss"), ("loss",))
+_LOSS_KEYS: tuple[Key, ...] = (("trainer", "loss"), ("loss",))
 
 Tables = Mapping[str, Sequence[Option]]
 
@@ -23,13 +22,13 @@ def check_loss_table(document: Document, tables: Tables, revision: str, outcome:
     if not tables:
         raise ParityError(f"prime-rl {revision} has no loss config that parity can read. Choose another revision.")
     found = False
-    for place in _PLACES:
+    for place in _LOSS_KEYS:
         try:
             if not document.has(place):
                 continue
             findings = list(_findings(document, place, tables, revision, outcome))
-        except Undecided as problem:
-            findings = [Finding([Breach("a loss table", str(problem))], problem.key, undecided=True)]
+        except EvaluationError as problem:
+            findings = [Finding([Violation("a loss table", str(problem))], problem.key, is_unevaluated=True)]
         outcome.findings += [replace(finding, rule=LABEL) for finding in findings]
         found = True
     if not found:
@@ -38,15 +37,15 @@ def check_loss_table(document: Document, tables: Tables, revision: str, outcome:
 
 def _findings(document: Document, place: Key, tables: Tables, revision: str, outcome: Outcome) -> Iterator[Finding]:
     table = document.get(place)
-    if not isinstance(table, Branch) or table.is_list:
-        raise Undecided(spell(table), place)
+    if not isinstance(table, Container) or table.is_list:
+        raise EvaluationError(format_value(table), place)
     outcome.applied += 1
     kind: object = "default"
     if "type" in table.names:
         kind = outcome.keys[(*place, "type")] = document.get((*place, "type"))
     if not isinstance(kind, str) or kind not in tables:
         expected = f"a loss of prime-rl {revision}: {', '.join(sorted(tables))}"
-        yield Finding([Breach(expected, spell(kind))], (*place, "type"))
+        yield Finding([Violation(expected, format_value(kind))], (*place, "type"))
         return
     options = {option.name: option for option in tables[kind]}
     for name in (str(name) for name in table.names if name != "type"):
@@ -54,19 +53,19 @@ def _findings(document: Document, place: Key, tables: Tables, revision: str, out
         outcome.applied += 1
         try:
             value = outcome.keys[key] = document.get(key)
-        except Undecided as problem:
-            yield Finding([Breach("a value", str(problem))], key, undecided=True)
+        except EvaluationError as problem:
+            yield Finding([Violation("a value", str(problem))], key, is_unevaluated=True)
             continue
         if name not in options:
             why = f"Some revisions ignore an unknown key without a word. {suggest(name, options)}"
-            yield Finding([Breach(f"an option of the {kind} loss in prime-rl {revision}", repr(name))], key, why=why)
+            yield Finding([Violation(f"an option of the {kind} loss in prime-rl {revision}", repr(name))], key, why=why)
         # TOML has no null, so prime-rl writes and reads "None".
         elif refusal := options[name].problem(None if value == "None" else value):
             expected = f"{refusal.removeprefix('must be ')}, as prime-rl {revision} declares"
-            yield Finding([Breach(expected, spell(hidden(name, value)))], key)
+            yield Finding([Violation(expected, format_value(mask_secrets(name, value)))], key)
         elif options[name].kind == "other":
             outcome.skipped[f"the bounds of {dotted(key)}"] = "it is not a number, a boolean or a choice"
     for option in options.values():
         if option.required and option.unread is None and option.name not in table.names:
             expected = f"a value, which the {kind} loss in prime-rl {revision} requires"
-            yield Finding([Breach(expected, "no such key")], (*place, option.name))
+            yield Finding([Violation(expected, "no such key")], (*place, option.name))

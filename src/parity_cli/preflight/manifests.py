@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from parity_cli.preflight.configs import read_json
-from parity_cli.preflight.document import Document, Key, Undecided
+from parity_cli.preflight.config.loading import read_json
+from parity_cli.preflight.document import Document, EvaluationError, Key
 
 MAX_MANIFEST_BYTES = 16 << 20
 CONFIG: Key = ("config",)
@@ -27,11 +27,13 @@ class Manifest(Document):
 
 def config_key(key: Key | None) -> Key | None:
     """Return the config's own key, where `key` leads into the config."""
-    return key[1:] or None if key and key[:1] == CONFIG else None
+    if key is None or len(key) < 2 or key[:1] != CONFIG:
+        return None
+    return key[1:]
 
 
-def _in_config(look: Callable[[Key], Any], key: Key) -> Any:
+def _in_config(read: Callable[[Key], Any], key: Key) -> Any:
     try:
-        return look(key[1:])
-    except Undecided as problem:
-        raise type(problem)(str(problem), CONFIG + (problem.key or ())) from None
+        return read(key[1:])
+    except EvaluationError as error:
+        raise type(error)(str(error), CONFIG + (error.key or ())) from None

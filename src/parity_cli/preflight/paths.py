@@ -1,20 +1,25 @@
 """Where a path really leads, and whether that is allowed."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
+from parity_cli.preflight.findings import Violation
+from parity_cli.preflight.formatting import format_value
 from parity_cli.preflight.rules import PathRule
 
+FILE = "a file"
+FOLDER = "a folder"
+NOTHING = "nothing"
 
-class Breach(NamedTuple):
-    expected: str
-    found: str
+_REMOTE = re.compile(r"[A-Za-z][\w+.:-]*:[/\\]|[\w.-]+@[\w.-]+:|\\\\")  # s3://a, host:/a, C:\a, me@host:a, \\host\a
+_VARIABLE = re.compile(r"\$[A-Za-z_]\w*|\$[{(][^})]*[})]|%[A-Za-z_]\w+%|^~[^/]*")
+_PATTERN = re.compile(r"[*?]|\{[^}]*\}")
 
 
-def locate(text: str, root: Path) -> Path:
+def expand(text: str, root: Path) -> Path:
     """Expand `~`, and take a relative path from the root. `..` stays: only the file system knows where it leads."""
     return root / os.path.expanduser(text)
 
@@ -24,35 +29,72 @@ def real(path: Path) -> Path:
 
 
 def what_is_at(path: Path) -> str:
+    """Return `FILE`, `FOLDER`, `NOTHING` or the words for anything else."""
     try:
         mode = path.stat().st_mode
     except (FileNotFoundError, NotADirectoryError):
-        return "nothing"
+        return NOTHING
     except OSError as error:
         return f"an error ({error.strerror})"
-    return "a file" if stat.S_ISREG(mode) else "a folder" if stat.S_ISDIR(mode) else "a special file"
+    if stat.S_ISREG(mode):
+        return FILE
+    return FOLDER if stat.S_ISDIR(mode) else "a special file"
 
 
-def path_breaches(rule: PathRule, path: Path, inside: Path | None) -> Iterator[Breach]:
-    """Yield what `path` breaks of `rule`."""
-    there, target = what_is_at(path), real(path)
-    if there.startswith("an error"):  # such as a loop of links, past which nothing is resolved
-        yield Breach("a path that can be followed", f"{there} at {path}")
+def why_not_local(text: str, root: Path) -> str | None:
+    """Say why `text` is not a path on this machine, though it would pass for one below the root."""
+    if os.path.lexists(expand(text, root)):
+        return None
+    if _REMOTE.match(text) and not os.path.isabs(text):
+        return f"{format_value(text)}, which is a URL or on another machine"
+    if variable := _VARIABLE.search(os.path.expanduser(text)):
+        return f"{format_value(text)}, in which {variable[0]} is not expanded (give the real path with --set)"
+    return None
+
+
+def path_violations(rule: PathRule, text: str, root: Path, inside: Path | None) -> Iterator[Violation]:
+    """Yield what the path `text` breaks of `rule`."""
+    path = expand(text, root)
+    if violation := _cannot_be_checked(rule, text, root):
+        yield violation
         return
+    there = what_is_at(path)
+    if there.startswith("an error"):  # such as a loop of links, past which nothing is resolved
+        yield Violation("a path that can be followed", f"{there} at {path}")
+        return
+    target = real(path)
     if inside is not None and not target.is_relative_to(real(inside)):
-        yield Breach(
-            f"a path inside {real(inside)}", f"{path}, which leads to {target}" if path != target else f"{path}"
-        )
-    wanted = {"file": "a file", "dir": "a folder", None: None}[rule.type]
-    if (wanted and there != wanted) or (rule.exists and there == "nothing"):
-        yield Breach(wanted or "a path that exists", f"{there} at {path}")
+        found = str(path) if path == target else f"{path}, which leads to {target}"
+        yield Violation(f"a path inside {real(inside)}", found)
+    if rule.type is not None:
+        wanted = FILE if rule.type == "file" else FOLDER
+        if there != wanted:
+            yield Violation(wanted, f"{there} at {path}")
+    elif rule.exists and there == NOTHING:
+        yield Violation("a path that exists", f"{there} at {path}")
     if rule.exists is False and os.path.lexists(path):
-        yield Breach("a path that does not exist yet", f"{'a link' if there == 'nothing' else there} at {path}")
-    yield from _forbidden(rule.forbid or (), (Path(os.path.normpath(path)).name, target.name))
+        yield Violation("a path that does not exist yet", f"{'a link' if there == NOTHING else there} at {path}")
+    yield from _forbidden(rule.forbid or (), (_name(path), target.name))
 
 
-def _forbidden(words: Sequence[str], names: Sequence[str]) -> Iterator[Breach]:
+def _cannot_be_checked(rule: PathRule, text: str, root: Path) -> Violation | None:
+    """A URL, a `$VAR` or a pattern names nothing here, so it would pass for new, for inside and for well named."""
+    path = expand(text, root)
+    needs_location = rule.inside is not None or rule.exists is not None or rule.type is not None
+    if (needs_location or _VARIABLE.search(_name(path))) and (reason := why_not_local(text, root)):
+        return Violation("a local path", reason)
+    if rule.forbid and _PATTERN.search(_name(path)) and not os.path.lexists(path):
+        return Violation("one name", f"{format_value(text)}, a pattern that may match a forbidden one")
+    return None
+
+
+def _name(path: Path) -> str:
+    return Path(os.path.normpath(path)).name
+
+
+def _forbidden(words: Sequence[str], names: Sequence[str]) -> Iterator[Violation]:
     """Look at the name as written and at where it leads: a link named `train` may well point at `eval`."""
     for word in words:
-        if found := next((name for name in names if word.casefold() in name.casefold()), None):
-            yield Breach(f"a name without {word!r}", repr(found))
+        matches = [name for name in names if word.casefold() in name.casefold()]
+        if matches:
+            yield Violation(f"a name without {word!r}", repr(matches[0]))

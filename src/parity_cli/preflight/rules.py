@@ -1,15 +1,16 @@
 """The rules file: its schema, and the checks that refuse a mistyped one."""
 
+import os
 import tomllib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from parity_cli.preflight.document import MAX_DEPTH, MAX_INTEGER_BITS, kind
-from parity_cli.preflight.expressions import Expression, Template, parse_condition, parse_template
+from parity_cli.preflight.document import BOOLEAN, LIST, MAX_DEPTH, MAX_INTEGER_BITS, NUMBER, STRING, kind
+from parity_cli.preflight.language.parsing import Expression, Template, names_read, parse_condition, parse_template
 from parity_stubs.errors import ParityError, suggest
 from parity_stubs.text import read_toml
 
@@ -59,13 +60,13 @@ class TableRule(_Rule, frozen=True):
 
 
 Rule = ValueRule | PathRule | ManifestRule | TableRule
-_KINDS: dict[str, type[Rule]] = {"rule": ValueRule, "path": PathRule, "manifest": ManifestRule, "table": TableRule}
-_TOP = ("version", "modes", "vars", "defaults", *_KINDS)
-_LISTS = ("check", "modes", "forbid", "unique")
+_SCHEMAS: dict[str, type[Rule]] = {"rule": ValueRule, "path": PathRule, "manifest": ManifestRule, "table": TableRule}
+_TOP_FIELDS = ("version", "modes", "vars", "defaults", *_SCHEMAS)
+_LIST_FIELDS = ("check", "modes", "forbid", "unique")
 
 
 @dataclass(frozen=True)
-class Rules:
+class RulesFile:
     """A rules file. `rules` is keyed by a label such as `[[path]] 2`, and `defaults` by dotted key."""
 
     path: Path
@@ -75,49 +76,71 @@ class Rules:
     rules: Mapping[str, Rule]
 
 
-def load_rules(path: Path, given: Mapping[str, str]) -> Rules:
-    """Read a rules file, with the variables `given` by `--var`. Every rule is checked, whatever its mode."""
+def load_rules(paths: Sequence[Path], given: Mapping[str, str]) -> list[RulesFile]:
+    """Read the rules files. Each variable that is `given` by `--var` is set in every file that has it."""
+    distinct_paths = {os.path.realpath(path): path for path in paths}.values()
+    files = [_read_file(path) for path in distinct_paths]
+    known = {name for file in files for name in file.variables}
+    for name in given:
+        if name not in known:
+            raise ParityError(f"--var {name}: the rules have no such variable. {suggest(name, known)}")
+    return [_with_variables(file, given) for file in files]
+
+
+def expressions_of(rule: Rule) -> Iterator[Expression]:
+    """Yield every expression of a rule, those in its templates included."""
+    for field in msgspec.structs.astuple(rule):
+        if isinstance(field, dict):
+            field = tuple(field.values())
+        for value in field if isinstance(field, tuple) else [field]:
+            if isinstance(value, Expression):
+                yield value
+            elif isinstance(value, Template):
+                yield from value.expressions
+
+
+def _read_file(path: Path) -> RulesFile:
+    """Read one file. Every rule is checked, whatever its mode."""
     top = read_toml(path)
     if type(version := top.get("version")) is not int:
         raise ParityError(f"{path} must begin with `version = {VERSION}`, as every rules file does.")
     if version != VERSION:
         raise ParityError(f"{path} is not of version {VERSION}, the one that this parity reads. Upgrade parity.")
     try:
-        _refuse_unknown(top, _TOP)
+        _refuse_unknown(top, _TOP_FIELDS)
         modes = _field(top, "modes", tuple[str, ...], ())
-        variables = {"root": ".", **{name: _plain(name, value) for name, value in _table(top, "vars").items()}}
+        variables = {name: _checked_value(name, value) for name, value in _table(top, "vars").items()}
+        variables.setdefault("root", ".")
         defaults = dict(_flatten(_table(top, "defaults"), ()))
-        tables = {name: _field(top, name, list[dict[str, Any]], []) for name in _KINDS}
+        tables = {name: _field(top, name, list[dict[str, Any]], []) for name in _SCHEMAS}
     except ParityError as error:
         raise ParityError(f"{path}: {error}") from None
-    rules, size = {}, 0
+    rules = {}
+    size = 0
     for name, listed in tables.items():
         for number, table in enumerate(listed, 1):
             size += len(table["check"]) if isinstance(table.get("check"), list) else 1
             if size > MAX_RULES:
                 raise ParityError(f"{path} has more than the limit of {MAX_RULES:,} rules.")
             try:
-                rules[f"[[{name}]] {number}"] = _rule(_KINDS[name], table, modes, variables)
+                rules[f"[[{name}]] {number}"] = _parse_rule(_SCHEMAS[name], table, modes, variables)
             except ParityError as error:
                 raise ParityError(f"{path}, [[{name}]] {number}: {error}") from None
-    variables |= {name: _given(name, text, variables) for name, text in given.items()}
-    return Rules(path, modes, variables, defaults, rules)
+    return RulesFile(path, modes, variables, defaults, rules)
 
 
-def _rule(schema: type[Rule], table: Mapping[str, Any], modes: Sequence[str], variables: Collection[str]) -> Rule:
+def _parse_rule(schema: type[Rule], table: Mapping[str, Any], modes: Sequence[str], variables: Collection[str]) -> Rule:
     def parse(wanted: type, value: Any) -> Any:
         if wanted is Template and type(value) is int:
-            return Template((_plain("a count", value),))
+            return Template((_checked_value("a count", value),))
         if not isinstance(value, str):
             raise TypeError(f"Expected a string, got {kind(value)}")
-        parsed = parse_template(value, variables) if wanted is Template else parse_condition(value, variables)
-        parts = parsed.parts if isinstance(parsed, Template) else [parsed]
-        if "each" not in table and any(isinstance(part, Expression) and part.uses("item") for part in parts):
-            raise ParityError(f"{value!r} uses `item`, and the rule has no `each`. A key of that name is config.item.")
-        return parsed
+        return parse_template(value, variables) if wanted is Template else parse_condition(value, variables)
 
     _refuse_unknown(table, schema.__struct_fields__)
-    listed = {name: [value] if name in _LISTS and isinstance(value, str) else value for name, value in table.items()}
+    listed = {
+        name: [value] if name in _LIST_FIELDS and isinstance(value, str) else value for name, value in table.items()
+    }
     try:
         rule = msgspec.convert(listed, schema, dec_hook=parse)
     except msgspec.ValidationError as error:
@@ -125,6 +148,11 @@ def _rule(schema: type[Rule], table: Mapping[str, Any], modes: Sequence[str], va
     for mode in rule.modes or ():
         if mode not in modes:
             raise ParityError(f"{mode!r} is not among the `modes` at the top of the file. {suggest(mode, modes)}")
+    for expression in expressions_of(rule):
+        if rule.each is None and "item" in names_read(expression.tree):
+            raise ParityError(
+                f"{expression.text!r} uses `item`, and the rule has no `each`. A key of that name is config.item."
+            )
     return rule
 
 
@@ -138,13 +166,13 @@ def _field(top: Mapping[str, Any], name: str, schema: Any, default: Any) -> Any:
     try:
         return msgspec.convert(top.get(name, default), schema)
     except msgspec.ValidationError as error:
-        advice = f" Write each as [[{name}]], with two brackets." if name in _KINDS else ""
+        advice = f" Write each as [[{name}]], with two brackets." if name in _SCHEMAS else ""
         raise ParityError(f"Bad `{name}`: {error}.{advice}") from None
 
 
 def _table(top: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """A rule written with no header of its own lands in the table above it, where it would never run."""
     table: dict[str, Any] = _field(top, name, dict[str, Any], {})
+    # A rule written with no header of its own lands in the table above it, where it would never run.
     if stray := table.keys() & {"check", "modes"}:
         raise ParityError(f"`{min(stray)}` stands under [{name}]. Put `modes` above it, and a check under [[rule]].")
     return table
@@ -157,10 +185,10 @@ def _flatten(table: Mapping[str, Any], above: tuple[str, ...]) -> Iterator[tuple
         if isinstance(value, dict):
             yield from _flatten(value, (*above, name))
         else:
-            yield ".".join((*above, name)), _plain(name, value)
+            yield ".".join((*above, name)), _checked_value(name, value)
 
 
-def _plain(name: str, value: Any) -> Any:
+def _checked_value(name: str, value: Any) -> Any:
     for item in value if isinstance(value, list) else [value]:
         if not isinstance(item, str | int | float):
             raise ParityError(f"{name} must be a string, a number, a boolean or a list of those, not {kind(item)}.")
@@ -169,18 +197,24 @@ def _plain(name: str, value: Any) -> Any:
     return value
 
 
-def _given(name: str, text: str, variables: Mapping[str, Any]) -> Any:
+def _with_variables(file: RulesFile, given: Mapping[str, str]) -> RulesFile:
+    variables = dict(file.variables)
+    for name, text in given.items():
+        if name in variables:
+            variables[name] = _parse_variable(name, text, kind(variables[name]))
+    return replace(file, variables=variables)
+
+
+def _parse_variable(name: str, text: str, wanted: str) -> Any:
     """Read a `--var` as the type of its default, so that a tag or a hash made of digits stays a string."""
-    if name not in variables:
-        raise ParityError(f"--var {name}: the rules have no such variable. {suggest(name, variables)}")
-    wanted = kind(variables[name])
-    if wanted == kind(""):
+    if wanted == STRING:
         return text
+    source = text if wanted == LIST else text.lower()
     try:
-        (value,) = tomllib.loads(f"value = {text if wanted == kind([]) else text.lower()}").values()
+        (value,) = tomllib.loads(f"value = {source}").values()
     except (ValueError, RecursionError):
         value = text
     if kind(value) != wanted:
-        example = {kind(True): "true", kind(0): "1024"}.get(wanted, '["a", "b"]')
+        example = {BOOLEAN: "true", NUMBER: "1024"}.get(wanted, '["a", "b"]')
         raise ParityError(f"--var {name} must be {wanted}, such as {example}, and got {text[:200]!r}.")
-    return _plain(name, value)
+    return _checked_value(name, value)

@@ -1,25 +1,23 @@
-"""Measures a parquet table, reading only the columns that a rule names."""
-
-from __future__ import annotations
+"""Measures a parquet table a batch at a time, reading only the columns that a rule names."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, Any
 
-import numpy as np
-
-from parity_cli.preflight.paths import Breach
-from parity_cli.preflight.spelling import count, spell
+from parity_cli.preflight.duplicates import KeyHashes
+from parity_cli.preflight.findings import Violation
+from parity_cli.preflight.formatting import count, format_value
 from parity_cli.readers.parquet import pa, pq, try_metadata  # type: ignore[attr-defined]
 from parity_stubs.errors import ParityError
 
-if TYPE_CHECKING:
-    from jaxtyping import Int
-
 MAX_ROWS = 50_000_000
 MAX_COLUMN_BYTES = 2 << 30
+BATCH_ROWS = 1 << 14
+BATCH_BYTES = 16 << 20
+# A column that takes less than this in every row group stays a dictionary, in case it repeats a few long strings.
+MAX_DICTIONARY_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -32,94 +30,139 @@ class TableFacts:
     true_count: Mapping[str, int] = field(default_factory=dict)
 
 
-def check_table(path: Path, expected: TableFacts, unique: Sequence[str]) -> tuple[TableFacts, list[Breach]]:
+def check_table(path: Path, expected: TableFacts, unique: Sequence[str]) -> tuple[TableFacts, list[Violation]]:
     """Return what the file holds, and how that differs from `expected`. A corrupt file is one such difference."""
-    sha256, breaches = None, list[Breach]()
+    sha256 = None
     try:
         with path.open("rb") as file:  # one handle, so that the hash and the counts are of the same file
             if expected.sha256:
                 sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-            table = _read(file, path, [*unique, *expected.true_count])
-            usable = [name for name in expected.true_count if _usable(table, name, breaches, boolean=True)]
-            true_count = {name: sum(chunk.true_count for chunk in table[name].chunks) for name in usable}
-            keys = [name for name in unique if _usable(table, name, breaches, boolean=False)]
-            distinct = _distinct(table, keys, breaches) if keys and len(keys) == len(unique) else None
+            table = _Table(file, path, [*unique, *expected.true_count])
+            found, violations = _measure(table, list(dict.fromkeys(unique)), list(expected.true_count), sha256)
     except (pa.ArrowException, OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0].rstrip(".")
-        return TableFacts(sha256), [Breach("a parquet table", f"a file that cannot be read as one ({reason})")]
-    found = TableFacts(sha256, table.num_rows, distinct, true_count)
-    return found, [*_differences(expected, found), *breaches]
+        return TableFacts(sha256), [Violation("a parquet table", f"a file that cannot be read as one ({reason})")]
+    return found, [*_differences(expected, found), *violations]
 
 
-def _read(file: Any, path: Path, wanted: Sequence[str]) -> Any:
-    footer = pq.read_metadata(file)
-    names = footer.schema.to_arrow_schema().names
-    # With no column named, one is read all the same: the footer's row count alone would pass a file with no data.
-    columns = [name for name in dict.fromkeys(wanted) if name in names] or names[:1]
-    try_metadata(path, pq.ParquetFile(file, metadata=footer), columns)
-    groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
-    leaves = [number for number in range(footer.num_columns) if footer.schema.column(number).path in columns]
-    size = sum(group.column(number).total_uncompressed_size for group in groups for number in leaves)
-    if max(footer.num_rows, sum(group.num_rows for group in groups)) > MAX_ROWS or size > MAX_COLUMN_BYTES:
-        raise ParityError(f"{path} is past the limit of {MAX_ROWS:,} rows, or {MAX_COLUMN_BYTES >> 30} GiB of columns.")
-    opened = pq.ParquetFile(file, metadata=footer, read_dictionary=leaves, page_checksum_verification=True)
-    table = opened.read(columns, use_threads=False)
-    table.validate(full=True)
-    if table.num_rows != footer.num_rows:
-        raise ValueError(f"its footer counts {footer.num_rows:,} rows, and it holds {table.num_rows:,}")
-    return table
+class _Table:
+    """Some columns of an open parquet file, which can be read more than once."""
+
+    def __init__(self, file: IO[bytes], path: Path, wanted: Sequence[str]) -> None:
+        footer = pq.read_metadata(file)
+        self.schema = footer.schema.to_arrow_schema()
+        self.rows: int = footer.num_rows
+        # With no column named, one is read all the same: the footer's row count alone would pass a file with no data.
+        self._columns = [name for name in dict.fromkeys(wanted) if name in self.schema.names] or self.schema.names[:1]
+        plain = pq.ParquetFile(file, metadata=footer)
+        try_metadata(path, plain, self._columns)
+        leaves = [leaf for leaf, names in enumerate(plain.reader.column_paths) if names[0] in self._columns]
+        groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
+        sizes = [sum(group.column(leaf).total_uncompressed_size for leaf in leaves) for group in groups]
+        if max(self.rows, sum(group.num_rows for group in groups)) > MAX_ROWS or sum(sizes) > MAX_COLUMN_BYTES:
+            limit = f"{MAX_ROWS:,} rows, or {MAX_COLUMN_BYTES >> 30} GiB of columns"
+            raise ParityError(f"{path} is past the limit of {limit}. Check it in parts.")
+        self._batch_rows = [_batch_rows(group.num_rows, size) for group, size in zip(groups, sizes, strict=True)]
+        self._file = pq.ParquetFile(
+            file,
+            metadata=footer,
+            read_dictionary=[leaf for leaf in leaves if all(_is_small_dictionary(one.column(leaf)) for one in groups)],
+            buffer_size=1 << 20,  # without this and the next, pyarrow loads a whole row group at once
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+
+    def batches(self) -> Iterator[Any]:
+        """Yield the rows in order, and raise if they are not as many as the footer says."""
+        rows = 0
+        for group, batch_rows in enumerate(self._batch_rows):
+            for batch in self._file.iter_batches(batch_rows, [group], self._columns, use_threads=False):
+                batch.validate(full=True)
+                rows += batch.num_rows
+                if rows > self.rows:
+                    raise ValueError(f"its footer counts {self.rows:,} rows, and it holds more")
+                yield batch
+        if rows != self.rows:
+            raise ValueError(f"its footer counts {self.rows:,} rows, and it holds {rows:,}")
 
 
-def _usable(table: Any, name: str, breaches: list[Breach], *, boolean: bool) -> bool:
-    if (times := table.column_names.count(name)) != 1:
-        breaches.append(Breach(f"one column {name!r}", str(times or "none")))
+def _batch_rows(rows: int, size: int) -> int:
+    return max(1, min(BATCH_ROWS, rows * BATCH_BYTES // max(1, size)))
+
+
+def _is_small_dictionary(chunk: Any) -> bool:
+    is_delta = any(encoding.startswith("DELTA") for encoding in chunk.encodings)  # which pyarrow cannot read as one
+    return bool(chunk.has_dictionary_page and not is_delta and chunk.total_uncompressed_size < MAX_DICTIONARY_BYTES)
+
+
+def _measure(
+    table: _Table, keys: Sequence[str], flags: Sequence[str], sha256: str | None
+) -> tuple[TableFacts, list[Violation]]:
+    """Count the different `keys`, and the true values in each of `flags`."""
+    row_numbers = [name for name in keys if _is_range_index(table, name)]
+    keys = [name for name in keys if name not in row_numbers]
+    bad_flags = _unusable_columns(table.schema, flags, boolean=True)
+    bad_keys = _unusable_columns(table.schema, keys, boolean=False)
+    violations = [*bad_flags.values(), *bad_keys.values()]
+    true_count = {name: 0 for name in flags if name not in bad_flags}
+    nulls = {name: 0 for name in keys if name not in bad_keys}
+    hashes = KeyHashes(keys, table.rows) if keys and not bad_keys and not row_numbers else None
+    for batch in table.batches():
+        for name in true_count:
+            true_count[name] += batch[name].true_count
+        for name in nulls:
+            nulls[name] += batch[name].null_count
+        if hashes and not any(nulls.values()):
+            hashes.add(batch)
+
+    for name, number in nulls.items():
+        if number:
+            violations.append(Violation(f"a key in every row of {name!r}", count(number, "null")))
+    distinct = table.rows if row_numbers else None
+    if hashes and not any(nulls.values()):
+        duplicates = hashes.duplicates(table.batches)
+        distinct = table.rows - duplicates.rows
+        if duplicates.rows:
+            found = (
+                f"{count(duplicates.rows, 'duplicate')}, such as ({', '.join(map(format_value, duplicates.example))})"
+            )
+            violations.append(Violation(f"unique ({', '.join(keys)})", found))
+    return TableFacts(sha256, table.rows, distinct, true_count), violations
+
+
+def _is_range_index(table: _Table, name: str) -> bool:
+    """pandas writes an evenly spaced index as a note in the metadata, and not as a column. It has no duplicates."""
+    if name in table.schema.names:
         return False
-    held = table[name].type
-    held = held.value_type if pa.types.is_dictionary(held) else held
-    if not pa.types.is_boolean(held) if boolean else pa.types.is_nested(held):
-        breaches.append(Breach(f"{'booleans' if boolean else 'plain values'} in {name!r}", str(held)))
-        return False
-    if not boolean and table[name].null_count:
-        breaches.append(Breach(f"a key in every row of {name!r}", count(table[name].null_count, "null")))
-        return False
-    return True
+    for index in (table.schema.pandas_metadata or {}).get("index_columns", []):
+        match index:
+            case {"kind": "range", "start": int(start), "stop": int(stop), "step": int(step)}:
+                return index.get("name") == name and len(range(start, stop, step)) == table.rows
+    return False
 
 
-def _distinct(table: Any, names: Sequence[str], breaches: list[Breach]) -> int:
-    """Count the different keys. They are held against the rows found, so a short file is not blamed for repeats."""
-    if not table.num_rows:
-        return 0
-    codes = _key_codes(table, names)
-    ordered = np.sort(codes)
-    repeats = ordered[1:] == ordered[:-1]
-    if extra := int(repeats.sum()):
-        row = int(np.argmax(codes == ordered[np.argmax(repeats)]))
-        example = ", ".join(spell(table[name][row].as_py()) for name in names)
-        breaches.append(Breach(f"unique ({', '.join(names)})", f"{count(extra, 'duplicate')}, such as ({example})"))
-    return len(codes) - extra
-
-
-def _key_codes(table: Any, names: Sequence[str]) -> Int[np.ndarray, " rows"]:
-    """Number the rows so that two have one number exactly when their keys are equal."""
-    codes, span = np.zeros(table.num_rows, np.int64), 1
+def _unusable_columns(schema: Any, names: Sequence[str], *, boolean: bool) -> dict[str, Violation]:
+    """Return what is wrong with each column that is missing, or does not hold booleans (or else plain values)."""
+    violations = {}
     for name in names:
-        values = table[name]
-        if pa.types.is_floating(values.type):
-            values = pa.chunked_array([values.to_numpy().astype(float) + 0.0])  # -0.0 and 0.0 are one key
-        column = values.dictionary_encode().combine_chunks()
-        if span * len(column.dictionary) >= 1 << 63:
-            codes, span = np.unique(codes, return_inverse=True)[1], table.num_rows
-        codes *= len(column.dictionary)
-        codes += column.indices.to_numpy()
-        span *= len(column.dictionary)
-    return codes
+        times = schema.names.count(name)
+        if times != 1:
+            found = str(times) if times else f"none among {format_value(schema.names)}"
+            violations[name] = Violation(f"one column {name!r}", found)
+            continue
+        held = schema.field(name).type
+        if boolean and not pa.types.is_boolean(held):
+            violations[name] = Violation(f"booleans in {name!r}", str(held))
+        elif pa.types.is_nested(getattr(held, "storage_type", held)):
+            violations[name] = Violation(f"plain values in {name!r}", str(held))
+    return violations
 
 
-def _differences(expected: TableFacts, found: TableFacts) -> Iterator[Breach]:
-    if expected.rows not in (None, found.rows):
-        yield Breach(count(expected.rows or 0, "row"), f"{found.rows:,}")
+def _differences(expected: TableFacts, found: TableFacts) -> Iterator[Violation]:
+    if expected.rows is not None and expected.rows != found.rows:
+        yield Violation(count(expected.rows, "row"), f"{found.rows:,}")
     for name, true in found.true_count.items():
         if true != expected.true_count[name]:
-            yield Breach(f"{expected.true_count[name]:,} true in {name!r}", f"{true:,}")
+            yield Violation(f"{expected.true_count[name]:,} true in {name!r}", f"{true:,}")
     if expected.sha256 != found.sha256:
-        yield Breach(f"sha256 {expected.sha256}", str(found.sha256))
+        yield Violation(f"sha256 {expected.sha256}", str(found.sha256))

@@ -3,27 +3,37 @@
 import ast
 import fnmatch
 import itertools
+import math
 import operator
 import re
 from collections.abc import Callable
 from typing import Any
 
-from simpleeval import safe_add
+from parity_cli.preflight.document import (
+    BOOLEAN,
+    LIST,
+    MAX_INTEGER_BITS,
+    NULL,
+    NUMBER,
+    STRING,
+    TABLE,
+    Container,
+    EvaluationError,
+    kind,
+)
 
-from parity_cli.preflight.document import MAX_INTEGER_BITS, Branch, Undecided, kind
-
-_BOOLEAN, _NUMBER, _STRING, _LIST, _TABLE = map(kind, (True, 0, "", [], {}))
+MAX_JOINED_CHARACTERS = 100_000
 
 
-class WrongType(Undecided):
-    """`culprits` are the operands that may be at fault, the likelier first."""
+class WrongType(EvaluationError):
+    """An operation cannot take its operands. `operands` are those that may be at fault, the likelier first."""
 
-    def __init__(self, why: str, *culprits: Any) -> None:
+    def __init__(self, why: str, *operands: Any) -> None:
         super().__init__(why)
-        self.culprits = culprits
+        self.operands = operands
 
 
-def need(value: Any, *kinds: str) -> Any:
+def require(value: Any, *kinds: str) -> Any:
     """Return `value`, which must be of one of `kinds`."""
     if kind(value) not in kinds:
         raise WrongType(f"{kind(value)} where {' or '.join(kinds)} is needed", value)
@@ -31,7 +41,7 @@ def need(value: Any, *kinds: str) -> Any:
 
 
 def boolean(value: Any) -> bool:
-    return bool(need(value, _BOOLEAN))
+    return bool(require(value, BOOLEAN))
 
 
 def equal(left: Any, right: Any) -> bool:
@@ -40,16 +50,17 @@ def equal(left: Any, right: Any) -> bool:
         return left is right
     if kind(left) != kind(right):
         raise WrongType(f"{kind(left)} compared with {kind(right)}", left, right)
-    if kind(left) == _LIST:
+    if kind(left) == LIST:
         return len(left) == len(right) and all(map(equal, left, right))
-    if kind(left) == _TABLE:
+    if kind(left) == TABLE:
         return left.keys() == right.keys() and all(equal(left[name], right[name]) for name in left)
     return bool(left == right)
 
 
 def _member(value: Any, among: Any) -> bool:
-    if kind(need(among, _LIST, _STRING, _TABLE)) != _LIST:
-        return need(value, _STRING) in among
+    require(among, LIST, STRING, TABLE)
+    if kind(among) != LIST:
+        return require(value, STRING) in among
     alike = [item for item in among if value is None or kind(item) == kind(value)]
     if not alike and any(item is not None for item in among):
         raise WrongType(f"{kind(value)} sought in a list that holds none", value, among)
@@ -59,7 +70,7 @@ def _member(value: Any, among: Any) -> bool:
 def _numeric(function: Callable[..., Any]) -> Callable[..., Any]:
     def checked(*operands: Any) -> Any:
         try:
-            result = function(*(need(operand, _NUMBER) for operand in operands))
+            result = function(*(require(operand, NUMBER) for operand in operands))
         except ZeroDivisionError:
             raise WrongType("a division by zero", operands[1]) from None
         if isinstance(result, int) and result.bit_length() > MAX_INTEGER_BITS:
@@ -70,35 +81,45 @@ def _numeric(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _add(left: Any, right: Any) -> Any:
-    return safe_add(left, right) if kind(left) == kind(right) == _STRING else _numeric(operator.add)(left, right)
+    if kind(left) != STRING or kind(right) != STRING:
+        return _numeric(operator.add)(left, right)
+    if len(left) + len(right) > MAX_JOINED_CHARACTERS:
+        raise OverflowError
+    return left + right
 
 
 def _items(values: Any, of: str) -> list[Any]:
-    return [need(value, of) for value in need(values, _LIST)]
+    return [require(value, of) for value in require(values, LIST)]
 
 
 def _extreme(pick: Callable[[list[Any]], Any]) -> Callable[[Any], Any]:
     def extreme(values: Any) -> Any:
-        if not (numbers := _items(values, _NUMBER)):
+        if not (numbers := _items(values, NUMBER)):
             raise WrongType("an empty list where numbers are needed", values)
-        return next((number for number in numbers if number != number), pick(numbers))  # min and max can hide a NaN
+        if any(isinstance(number, float) and math.isnan(number) for number in numbers):
+            return math.nan  # which min and max can hide
+        return pick(numbers)
 
     return extreme
 
 
 def _distinct(values: Any) -> bool:
-    items = [(kind(item), need(item, _BOOLEAN, _NUMBER, _STRING, kind(None))) for item in need(values, _LIST)]
+    items = [(kind(item), require(item, BOOLEAN, NUMBER, STRING, NULL)) for item in require(values, LIST)]
     return len(set(items)) == len(items)
 
 
 def _split(text: Any, separator: Any) -> list[str]:
-    parts = need(text, _STRING).split(need(separator, _STRING) or None) if text != "" else []
+    if not require(text, STRING):
+        return []
+    parts = text.split(require(separator, STRING) or None)
     return [part.strip() for part in parts]
 
 
 def _number(text: Any) -> int | float:
+    if re.fullmatch(r"\s*[-+]?\d{1,300}\s*", require(text, STRING)):
+        return int(text)
     try:
-        return int(text) if re.fullmatch(r"\s*[-+]?\d{1,300}\s*", need(text, _STRING)) else float(text)
+        return float(text)
     except ValueError:
         raise WrongType("text that is not a number", text) from None
 
@@ -110,7 +131,8 @@ def _gpus(text: Any) -> list[str]:
         names = [str(int(name)) for name in names]
         repeated = len(set(names)) < len(names)
     elif all(re.fullmatch(r"(GPU|MIG)-[\w/-]+", name) for name in names):
-        repeated = any(b.startswith(a) for a, b in itertools.pairwise(sorted(map(str.lower, names))))
+        uuids = sorted(name.lower() for name in names)
+        repeated = any(longer.startswith(prefix) for prefix, longer in itertools.pairwise(uuids))
     else:
         raise WrongType("neither a list of GPU indices nor one of UUIDs", text)
     if repeated:
@@ -138,27 +160,27 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
 }
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "abs": lambda number: abs(need(number, _NUMBER)),
-    "all": lambda values: all(_items(values, _BOOLEAN)),
-    "any": lambda values: any(_items(values, _BOOLEAN)),
+    "abs": lambda number: abs(require(number, NUMBER)),
+    "all": lambda values: all(_items(values, BOOLEAN)),
+    "any": lambda values: any(_items(values, BOOLEAN)),
     "distinct": _distinct,
-    "glob": lambda text, pattern: fnmatch.fnmatchcase(need(text, _STRING), need(pattern, _STRING)),
+    "glob": lambda text, pattern: fnmatch.fnmatchcase(require(text, STRING), require(pattern, STRING)),
     "gpus": _gpus,
-    "lower": lambda text: need(text, _STRING).lower(),
+    "lower": lambda text: require(text, STRING).lower(),
     "max": _extreme(max),
     "min": _extreme(min),
     "number": _number,
     "split": _split,
-    "sum": lambda values: sum(_items(values, _NUMBER)),
+    "sum": lambda values: sum(_items(values, NUMBER)),
 }
 
 # These look at a list or a table without resolving its items.
-SHALLOW_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "len": lambda value: len(value.names if isinstance(value, Branch) else need(value, _LIST, _STRING)),
-    "is_bool": lambda value: kind(value) == _BOOLEAN,
+STRUCTURE_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "len": lambda value: len(value.names if isinstance(value, Container) else require(value, LIST, STRING)),
+    "is_bool": lambda value: kind(value) == BOOLEAN,
     "is_int": lambda value: type(value) is int,
-    "is_list": lambda value: kind(value) == _LIST,
-    "is_number": lambda value: kind(value) == _NUMBER,
-    "is_string": lambda value: kind(value) == _STRING,
-    "is_table": lambda value: kind(value) == _TABLE,
+    "is_list": lambda value: kind(value) == LIST,
+    "is_number": lambda value: kind(value) == NUMBER,
+    "is_string": lambda value: kind(value) == STRING,
+    "is_table": lambda value: kind(value) == TABLE,
 }

@@ -7,40 +7,39 @@ import warnings
 from collections.abc import Collection
 
 from parity_cli.preflight.document import MAX_DEPTH
-from parity_cli.preflight.operations import FUNCTIONS, OPERATORS, SHALLOW_FUNCTIONS
+from parity_cli.preflight.language.operations import FUNCTIONS, OPERATORS, STRUCTURE_FUNCTIONS
 from parity_stubs.errors import ParityError, suggest
 
 MAX_CHARACTERS = 2_000
-LITERALS = {"true": True, "false": False, "null": None}
+LITERALS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 
 _ARITIES = {
     "has": (1,),
     "env": (1, 2),
-    **{name: (len(inspect.signature(call).parameters),) for name, call in (FUNCTIONS | SHALLOW_FUNCTIONS).items()},
+    **{name: (len(inspect.signature(call).parameters),) for name, call in (FUNCTIONS | STRUCTURE_FUNCTIONS).items()},
 }
 _KEYS = (ast.Name, ast.Attribute, ast.Subscript)
 _LOOPS = (ast.ListComp, ast.GeneratorExp)
-_ALLOWED = (
-    *(*_KEYS, *_LOOPS, *OPERATORS),
-    *(ast.And, ast.Or, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call),
-    *(ast.Constant, ast.List, ast.Tuple, ast.comprehension, ast.Load, ast.Store),
-)
+_VALUES = (ast.Constant, ast.List, ast.Tuple)
+_OPERATIONS = (ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call)
+_PARTS = (ast.And, ast.Or, ast.comprehension, ast.Load, ast.Store)
+_ALLOWED = (*_KEYS, *_LOOPS, *_VALUES, *_OPERATIONS, *_PARTS, *OPERATORS)
 
 
 # Neither is a dataclass, which msgspec would expect to find as a table in the rules file.
 class Expression:
     def __init__(self, text: str, tree: ast.expr) -> None:
-        self.text, self.tree = text, tree
-
-    def uses(self, name: str) -> bool:
-        """Tell whether `name` is read, other than as the variable of a `for`."""
-        uses = {type(node.ctx) for node in ast.walk(self.tree) if isinstance(node, ast.Name) and node.id == name}
-        return uses == {ast.Load}
+        self.text = text
+        self.tree = tree
 
 
 class Template:
     def __init__(self, parts: tuple[str | int | Expression, ...]) -> None:
         self.parts = parts
+
+    @property
+    def expressions(self) -> list[Expression]:
+        return [part for part in self.parts if isinstance(part, Expression)]
 
     def __str__(self) -> str:
         return "".join(f"{{{part.text}}}" if isinstance(part, Expression) else str(part) for part in self.parts)
@@ -52,18 +51,33 @@ def parse_condition(text: str, variables: Collection[str]) -> Expression:
     tree = expression.tree
     if isinstance(tree, (ast.BinOp, ast.List, ast.Tuple, *_LOOPS)):
         raise ParityError(f"{text!r} is a value, and a condition is needed. Compare it with something.")
-    if not any(isinstance(node, ast.Name) and node.id not in LITERALS for node in ast.walk(tree)):
+    if not names_read(tree):
         raise ParityError(f"{text!r} reads no key or variable, so it checks nothing. Write keys without quotes.")
     return expression
 
 
 def parse_template(text: str, variables: Collection[str]) -> Template:
     """Parse text in which each `{...}` is an expression."""
-    parts = re.split(r"\{([^{}]*)\}", text)
-    if "${" in text or any("{" in part or "}" in part for part in parts[::2]):
+    pieces = re.split(r"(\{[^{}]*\})", text)
+    plain_text = "".join(pieces[::2])
+    if "${" in text or "{" in plain_text or "}" in plain_text:
         raise ParityError(f"{text[:200]!r} has a stray brace or '$'. A template is written like 'logs/{{vars.tag}}'.")
-    parsed = (_parse(part, variables) if place % 2 else part for place, part in enumerate(parts))
-    return Template(tuple(part for part in parsed if part != ""))
+    parts = (_parse(piece[1:-1], variables) if piece.startswith("{") else piece for piece in pieces if piece)
+    return Template(tuple(parts))
+
+
+def names_read(node: ast.AST) -> set[str]:
+    """Return the names through which `node` reads anything: the first parts of keys, `vars`, `item` or `env`."""
+    match node:
+        case ast.Name(id=name):
+            return set() if name in LITERALS else {name}
+        case ast.Call(func=ast.Name(id=function), args=arguments):
+            own = {function} if function == "env" else set()
+            return own.union(*map(names_read, arguments))
+        case ast.ListComp(generators=[loop]) | ast.GeneratorExp(generators=[loop]):
+            inner = names_read(node.elt).union(*map(names_read, loop.ifs))
+            return names_read(loop.iter) | (inner - names_read(loop.target))
+    return set().union(*map(names_read, ast.iter_child_nodes(node)))
 
 
 def variable_of(node: ast.AST) -> str | None:
@@ -76,10 +90,13 @@ def variable_of(node: ast.AST) -> str | None:
 
 def _parse(text: str, variables: Collection[str]) -> Expression:
     if len(text) > MAX_CHARACTERS:
-        raise ParityError(f"An expression has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.")
+        raise ParityError(f"An expression has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Split it.")
+    source = text.strip()
+    if "\n" in source:
+        source = f"({source}\n)"
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(f"({text}\n)" if "\n" in text.strip() else text.strip(), mode="eval").body
+            tree = ast.parse(source, mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise ParityError(
             f"{text!r} is not an expression. Compare with ==, join with and/or, put strings in quotes, "
@@ -115,7 +132,9 @@ def _check(node: ast.AST, variables: Collection[str], depth: int) -> None:
         case ast.comprehension() if not isinstance(node.target, ast.Name) or _has_loop(node.iter):
             raise ParityError("a 'for' takes one name, and cannot run over another 'for'.")
         case _ if not isinstance(node, _ALLOWED):
-            raise ParityError(f"{type(node).__name__} is not part of the rules' language.")
+            raise ParityError(
+                f"{type(node).__name__} is not part of the rules' language, which docs/preflight.md lists."
+            )
     for child in ast.iter_child_nodes(node):
         _check(child, variables, depth + 1)
 

@@ -1,0 +1,1 @@
+"""The expressions of a rules file: a small part of Python, with strict types."""

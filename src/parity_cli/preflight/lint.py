@@ -1,0 +1,199 @@
+"""Warnings about a rule that cannot fail, or that does not check what it seems to."""
+
+import ast
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from parity_cli.preflight.document import MAX_NAMES_COMPARED, Container, Document, EvaluationError, Key, dotted
+from parity_cli.preflight.language.evaluation import Comparison, Scope
+from parity_cli.preflight.language.parsing import Expression, Template, names_read, variable_of
+from parity_cli.preflight.language.tautology import is_tautology
+from parity_cli.preflight.paths import expand, real, why_not_local
+from parity_cli.preflight.rules import ManifestRule, PathRule, Rule, ValueRule, expressions_of
+
+_STRING_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_REGULAR_EXPRESSION = re.compile(r"^\^|^\.\*.|\$$|\||\\[dw.]")
+_NOT_A_WORD = re.compile(r"[/*?|,{}]|^\^|\$$")
+_MIN_TYPO_LENGTH = 4  # shorter names, such as dp and tp, differ by one letter on purpose
+
+
+def rule_warnings(rule: Rule, scope: Scope) -> Iterator[str]:
+    """Yield what is wrong with a rule as it is written."""
+    if rule.each and not any(names_read(one.tree) & {"item", "index"} for one in expressions_of(rule)):
+        yield f"it never reads `item`, so the items of {rule.each.text} are not checked. Write item.KEY"
+    if isinstance(rule, ValueRule | ManifestRule):
+        for condition in rule.check:
+            if is_tautology(condition.tree):
+                yield f"`{condition.text}` is true of every value, so it cannot fail. Check its operators and constants"
+    for expression in expressions_of(rule):
+        yield from _expression_warnings(expression, scope)
+    if isinstance(rule, PathRule):
+        yield from _path_warnings(rule, scope)
+
+
+def comparison_warning(comparison: Comparison) -> str | None:
+    """Return what is misleading about a comparison, given the values that it had."""
+    left, right = comparison.left, comparison.right
+    if not isinstance(left, str):
+        return None
+    text = ast.unparse(ast.Compare(comparison.left_node, [comparison.operator], [comparison.right_node]))
+    match comparison.operator:
+        case ast.In() if left == "" and isinstance(right, str):
+            return f"`{text}` looks for an empty string, which every string holds. Check where that value comes from"
+        case ast.In() | ast.NotIn() if isinstance(right, str) and _reads_as_membership(comparison):
+            return f"`{text}` looks for a part of a string. For one of several values, write a list: ['a', 'b']"
+        case ast.NotEq() if right is None and left.lower() in ("none", "null"):
+            return f"`{text}` holds because the value is the string {left!r}. Also compare it with that string"
+        case ast.NotEq() | ast.NotIn() if not names_read(comparison.right_node):
+            refused = right if isinstance(right, list) else [right]
+            if left not in refused and left.strip().lower() in [str(one).strip().lower() for one in refused]:
+                return (
+                    f"`{text}` holds only by letter case or spaces. Write the value as the config does, or use lower()"
+                )
+    return None
+
+
+def typo_warnings(keys: Collection[Key], document: Document) -> Iterator[str]:
+    """Yield a warning for each absent key of `keys` that is one slip away from a key that no rule reads."""
+    read = {key[:depth] for key in keys for depth in range(1, len(key) + 1)}
+    for key in keys:
+        with suppress(EvaluationError):
+            meant = _key_that_was_meant(key, document)
+            if meant and meant not in read:
+                yield f"{dotted(key)} was taken to be absent, and there is a key {dotted(meant)}. Is one mistyped?"
+
+
+def _expression_warnings(expression: Expression, scope: Scope) -> Iterator[str]:
+    outside_strings = _STRING_LITERAL.sub("\0", expression.text)
+    if re.search(r"\[[^\]]*\0 +\0", outside_strings):
+        yield f"`{expression.text}` has two strings with no comma between them, which join into one. Add the comma"
+    for node in ast.walk(expression.tree):
+        match node:
+            case ast.Call(func=ast.Name(id="glob"), args=[_, ast.Constant(value=str(pattern))]):
+                if _REGULAR_EXPRESSION.search(pattern):
+                    yield f"glob() takes wildcards, such as '*eval*', and {pattern!r} looks like a regular expression"
+            case ast.Compare(ops=[ast.NotEq() | ast.NotIn()]):
+                for text in _strings_compared(node):
+                    name = text.removeprefix("$").strip("{}")
+                    if ("." in name or text.endswith("}")) and _is_name(name, scope):
+                        yield f"`{expression.text}` compares with the text {text!r}. For the value, write {name} bare"
+
+
+def _strings_compared(comparison: ast.Compare) -> Iterator[str]:
+    """Yield the string literals among the operands, and in those that are lists."""
+    for operand in (comparison.left, *comparison.comparators):
+        for node in operand.elts if isinstance(operand, ast.List | ast.Tuple) else [operand]:
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                yield node.value
+
+
+def _reads_as_membership(comparison: Comparison) -> bool:
+    """`'eval' in name` plainly seeks a substring. `name in ('fsdp')` does not, nor does a match inside a word."""
+    if not names_read(comparison.left_node):
+        return False
+    if not names_read(comparison.right_node):
+        return True
+    if variable_of(comparison.right_node) and not variable_of(comparison.left_node):
+        return True
+    as_word = rf"(?<![^\W_]){re.escape(comparison.left)}(?![^\W_])"
+    is_word = comparison.left.isalnum()
+    return is_word and comparison.left in comparison.right and not re.search(as_word, comparison.right)
+
+
+def _path_warnings(rule: PathRule, scope: Scope) -> Iterator[str]:
+    root = Path(scope.variables["root"])
+    for field, template in (("path", rule.path), ("inside", rule.inside)):
+        if template is not None and _is_name_without_braces(template, scope):
+            advice = f'For the value write "{{{template}}}", and for the file "./{template}"'
+            yield f'{field} = "{template}" has no braces, so it is a file of that name. {advice}'
+            return
+    text = str(rule.path)
+    is_fixed = not rule.path.expressions and not why_not_local(text, root)
+    if is_fixed and rule.exists is None and rule.type is None and not os.path.lexists(expand(text, root)):
+        yield f'path = "{text}" reads no key and names no file, so the rule checks nothing. A key goes in braces'
+    if rule.inside is not None and rule.inside.expressions and str(rule.inside) == text:
+        yield "`path` and `inside` are the same, so the rule cannot fail. Correct one of them"
+    for word in rule.forbid or ():
+        if _NOT_A_WORD.search(word):
+            yield f"`forbid` seeks {word!r}, letter for letter, in the last component. List words: ['a', 'b']"
+
+
+def inside_warning(inside: Path) -> str | None:
+    """Return a warning if every path is inside this folder, as happens when a launcher starts in `/`."""
+    folder = real(inside)
+    if folder != folder.parent:
+        return None
+    return f"every path is inside {folder}, so `inside` cannot fail. Name a folder below it, or give --var root=DIR"
+
+
+def _is_name_without_braces(template: Template, scope: Scope) -> bool:
+    """Tell whether a template is bare text that, in braces, would give another path."""
+    text = str(template)
+    if template.expressions or not _is_name(text, scope):
+        return False
+    try:
+        value = scope.document.get(_split(text))
+    except EvaluationError:
+        return True
+    return isinstance(value, str) and os.path.normpath(value) != text
+
+
+def _is_name(text: str, scope: Scope) -> bool:
+    """Tell whether `text` would mean a variable or a key in an expression."""
+    key = _split(text)
+    if text in scope.names or (key[0] == "item" and scope.item is not None):
+        return True
+    if key[0] == "vars":
+        return dotted(key[1:]) in scope.variables
+    try:
+        return scope.document.has(key)
+    except EvaluationError:
+        return False
+
+
+def _split(text: str) -> Key:
+    parts = re.sub(r"\[(\d+)\]", r".\1", text).split(".")
+    return tuple(int(part) if re.fullmatch(r"[0-9]{1,9}", part) else part for part in parts)
+
+
+def _key_that_was_meant(key: Key, document: Document) -> Key | None:
+    """Return a key of the document that differs by one slip from the first absent part of `key`."""
+    for depth, name in enumerate(key):
+        above = key[:depth]
+        if document.has((*above, name)):
+            continue
+        parent = document.get(above)
+        if not isinstance(name, str) or not isinstance(parent, Container):
+            return None
+        if "." in name and document.has(above + _split(name)):
+            return above + _split(name)
+        for sibling in parent.names[:MAX_NAMES_COMPARED]:
+            if _is_typo(name, str(sibling)):
+                return (*above, sibling)
+        return None
+    return None
+
+
+def _is_typo(first: str, second: str) -> bool:
+    """Tell whether two names differ only in case and separators, or by one letter missing, changed or swapped."""
+    first, second = (re.sub(r"[-_]", "", name.lower()) for name in (first, second))
+    if first == second:
+        return True
+    if min(len(first), len(second)) < _MIN_TYPO_LENGTH:
+        return False
+    start = _common_length(first, second)
+    end = _common_length(first[start:][::-1], second[start:][::-1])
+    one = first[start : len(first) - end]
+    other = second[start : len(second) - end]
+    if re.search(r"\d", one + other):  # beta1 and beta2 are two keys
+        return False
+    if len(one) == len(other) == 1:  # so are tp_size and dp_size, or top_k and top_p
+        return start > 1 and end > 0
+    return len(one + other) == 1 or (len(one) == 2 and one == other[::-1])
+
+
+def _common_length(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are not paths)
