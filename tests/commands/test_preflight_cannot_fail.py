@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from support.preflight_project import hold, only_finding, rule, warnings_of
+from support.preflight_project import hold, only_finding, rule, warnings_of, write
 
 CONFIG = {
     "n": 4,
@@ -133,6 +133,17 @@ def test_what_is_not_a_local_path_is_neither_inside_nor_new(value, demand):
 @pytest.mark.parametrize(("value", "code"), [("$DATA", 1), ("data/*", 1), ("$DATA/train", 0), ("s3://a/train", 0)])
 def test_forbid_needs_only_the_last_component(value, code):
     assert run(path("{out}", "forbid = 'eval'"), out=value).code == code
+
+
+def test_forbid_looks_at_what_a_pattern_matches():
+    write({"data/train.json": "", "data/eval.csv": ""})
+    assert run(path("{out}", "forbid = 'eval'"), out="data/*.json").code == 0
+    assert only_finding(run(path("{out}", "forbid = 'eval'"), out="data/*"))["found"] == "'eval.csv'"
+
+
+def test_a_variable_that_no_rule_reads():
+    assert "--var tag changes nothing" in warnings_of(run(rule("flag"), "--var=tag=v2"))[0]
+    assert run(path("{vars.tag}", "exists = false"), "--var=tag=v2", "--var=root=.", "--strict").code == 0
 
 
 def test_an_odd_name_that_is_local_is_a_path():

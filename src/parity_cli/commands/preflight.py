@@ -7,6 +7,7 @@ import click
 from parity_cli import flags
 from parity_cli.preflight.config.loading import load_config
 from parity_cli.preflight.engine import apply_rules
+from parity_cli.preflight.lint import unused_variable_warnings
 from parity_cli.preflight.report import NO_RESULT, build_report
 from parity_cli.preflight.rules import load_rules
 from parity_cli.reports.model import Report
@@ -42,9 +43,11 @@ def command(
 
     Given an upstream, also hold a prime-rl config's loss table against that revision's options and bounds.
     """
-    rules = load_rules(rules_files, flags.pairs(variables, "--var"))
+    given = flags.pairs(variables, "--var")
+    rules = load_rules(rules_files, given)
     config = load_config(config_file, overrides)
     outcome = apply_rules(rules, config, mode)
+    outcome.warnings += unused_variable_warnings(given, rules)
     if (upstream_rev, upstream_repo, upstream_path) == (None, None, None):
         return build_report(config, rules, mode, outcome)
 

@@ -3,7 +3,7 @@
 import ast
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from parity_cli.preflight.language.evaluation import Comparison, Scope
 from parity_cli.preflight.language.parsing import Expression, Template, names_read, variable_of
 from parity_cli.preflight.language.tautology import is_tautology
 from parity_cli.preflight.paths import expand, real, why_not_local
-from parity_cli.preflight.rules import ManifestRule, PathRule, Rule, ValueRule, expressions_of
+from parity_cli.preflight.rules import ManifestRule, PathRule, Rule, RulesFile, ValueRule, expressions_of
 
 _STRING_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _REGULAR_EXPRESSION = re.compile(r"^\^|^\.\*.|\$$|\||\\[dw.]")
@@ -64,6 +64,18 @@ def typo_warnings(keys: Collection[Key], document: Document) -> Iterator[str]:
             meant = _key_that_was_meant(key, document)
             if meant and meant not in read:
                 yield f"{dotted(key)} was taken to be absent, and there is a key {dotted(meant)}. Is one mistyped?"
+
+
+def unused_variable_warnings(given: Collection[str], files: Sequence[RulesFile]) -> Iterator[str]:
+    """Yield a warning for each `--var` that no rule reads, in any mode."""
+    read: set[str | None] = {"root"}
+    for file in files:
+        for rule in file.rules.values():
+            for expression in expressions_of(rule):
+                read.update(map(variable_of, ast.walk(expression.tree)))
+    for name in given:
+        if name not in read:
+            yield f"--var {name} changes nothing, since no rule reads it. Write vars.{name} in the rule that should."
 
 
 def _expression_warnings(expression: Expression, scope: Scope) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Where a path really leads, and whether that is allowed."""
 
+import glob
 import os
 import re
 import stat
@@ -16,7 +17,7 @@ NOTHING = "nothing"
 
 _REMOTE = re.compile(r"[A-Za-z][\w+.:-]*:[/\\]|[\w.-]+@[\w.-]+:|\\\\")  # s3://a, host:/a, C:\a, me@host:a, \\host\a
 _VARIABLE = re.compile(r"\$[A-Za-z_]\w*|\$[{(][^})]*[})]|%[A-Za-z_]\w+%|^~[^/]*")
-_PATTERN = re.compile(r"[*?]|\{[^}]*\}")
+_WILDCARD = re.compile(r"[*?]")
 
 
 def expand(text: str, root: Path) -> Path:
@@ -55,8 +56,9 @@ def why_not_local(text: str, root: Path) -> str | None:
 def path_violations(rule: PathRule, text: str, root: Path, inside: Path | None) -> Iterator[Violation]:
     """Yield what the path `text` breaks of `rule`."""
     path = expand(text, root)
-    if violation := _cannot_be_checked(rule, text, root):
-        yield violation
+    needs_location = rule.inside is not None or rule.exists is not None or rule.type is not None
+    if (needs_location or _VARIABLE.search(_name(path))) and (reason := why_not_local(text, root)):
+        yield Violation("a local path", reason)
         return
     there = what_is_at(path)
     if there.startswith("an error"):  # such as a loop of links, past which nothing is resolved
@@ -74,26 +76,22 @@ def path_violations(rule: PathRule, text: str, root: Path, inside: Path | None) 
         yield Violation("a path that exists", f"{there} at {path}")
     if rule.exists is False and os.path.lexists(path):
         yield Violation("a path that does not exist yet", f"{'a link' if there == NOTHING else there} at {path}")
-    yield from _forbidden(rule.forbid or (), (_name(path), target.name))
-
-
-def _cannot_be_checked(rule: PathRule, text: str, root: Path) -> Violation | None:
-    """A URL, a `$VAR` or a pattern names nothing here, so it would pass for new, for inside and for well named."""
-    path = expand(text, root)
-    needs_location = rule.inside is not None or rule.exists is not None or rule.type is not None
-    if (needs_location or _VARIABLE.search(_name(path))) and (reason := why_not_local(text, root)):
-        return Violation("a local path", reason)
-    if rule.forbid and _PATTERN.search(_name(path)) and not os.path.lexists(path):
-        return Violation("one name", f"{format_value(text)}, a pattern that may match a forbidden one")
-    return None
+    if rule.forbid:
+        yield from _forbidden(rule.forbid, path)
 
 
 def _name(path: Path) -> str:
     return Path(os.path.normpath(path)).name
 
 
-def _forbidden(words: Sequence[str], names: Sequence[str]) -> Iterator[Violation]:
+def _forbidden(words: Sequence[str], path: Path) -> Iterator[Violation]:
     """Look at the name as written and at where it leads: a link named `train` may well point at `eval`."""
+    paths = [path]
+    if _WILDCARD.search(_name(path)) and not os.path.lexists(path):
+        paths += map(Path, sorted(glob.glob(str(path))))
+        if len(paths) == 1:
+            yield Violation("a pattern that matches a file", f"nothing at {path}")
+    names = [name for one in paths for name in (_name(one), real(one).name)]
     for word in words:
         matches = [name for name in names if word.casefold() in name.casefold()]
         if matches:
