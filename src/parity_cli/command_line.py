@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import click
 
 from parity_cli.outputs import Output, OutputFile
+from parity_cli.reports.safe_text import redact
 
 
 class Command(click.Command):
@@ -15,7 +16,7 @@ class Command(click.Command):
         words = _words(args)
         rest = super().parse_args(ctx, args)
         if problems := [problem for param in self.params for problem in _dropped(param, words)]:
-            raise click.UsageError(" ".join(problems), ctx)
+            raise click.UsageError(redact(" ".join(problems)), ctx)
         return rest
 
 
