@@ -117,7 +117,7 @@ def test_a_subject_stays_text(upstream):
         (["main..v0.8.0"], "Write the range as v0.8.0..main"),
         (["v0.8.0..main", "--target", "prime-rl:defualt"], "prime-rl:default"),
         (["v0.8.0..main", "--set", "kl_tua=1"], "kl_tau"),
-        (["v0.8.0..main", "--adapter", ""], "not empty"),
+        (["v0.8.0..main", "--adapter", ""], "is empty"),
         (["v0.8.0..main", "--adapter", "nowhere:loss"], "nowhere"),
     ],
 )
