@@ -47,7 +47,7 @@ class KeyHashes:
         repeats = _repeats(self._hashes)
         collisions = 0
         for suspect in self._in_order_of_rows(repeats):
-            seen = set()
+            seen: set[str] = set()
             for key in self._keys_with_hash(suspect, read_again()):
                 if repr(key) in seen:  # as text, in which NaN equals itself
                     return Duplicates(len(repeats) - collisions - (len(seen) - 1), key)
