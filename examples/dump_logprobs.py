@@ -44,6 +44,8 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--top-k", type=int, default=0)
     parser.add_argument("--top-p", type=float, default=1.0)
     parser.add_argument("--min-p", type=float, default=0.0)
+    parser.add_argument("--repetition-penalty", type=float, default=1.0)
+    parser.add_argument("--raw", action="store_true", help="report the sampler's logprobs from before its settings")
     parser.add_argument(
         "--shift", type=int, default=0, help="positions by which the trainer is late; negative is early"
     )
@@ -85,20 +87,23 @@ def main() -> None:
         top_k=args.top_k,
         top_p=args.top_p,
         min_p=args.min_p or None,
-        output_scores=True,  # the logits that were sampled from: tempered and truncated
+        repetition_penalty=args.repetition_penalty,
+        output_scores=True,  # the logits that were sampled from: penalised, tempered and truncated
+        output_logits=True,  # the raw ones
         return_dict_in_generate=True,
     )
     tokens = sampled.sequences[:, prompt["input_ids"].shape[1] :]
     ends = tokens == tokenizer.eos_token_id
     mask = ends.cumsum(1) - ends.long() == 0
-    sampler = pick(torch.stack(sampled.scores, 1).float(), tokens)
+    sampler = pick(torch.stack(sampled.logits if args.raw else sampled.scores, 1).float(), tokens)
 
     if args.stale:
         for weight in model.parameters():
             weight.mul_(1 + args.stale * torch.randn(weight.shape))
     attention = torch.cat([prompt["attention_mask"], mask.long()], 1)
-    logits = teacher_force(model, sampled.sequences, attention, tokens.shape[1])
-    trainer = pick(logits / args.trainer_temperature, tokens).roll(args.shift, 1)
+    logits = teacher_force(model, sampled.sequences, attention, tokens.shape[1]) / args.trainer_temperature
+    trainer = pick(logits, tokens).roll(args.shift, 1)
+    entropy = torch.special.entr(logits.softmax(-1)).sum(-1)
 
     np.savez_compressed(
         args.output,
@@ -106,6 +111,7 @@ def main() -> None:
         inference_logprobs=sampler.where(mask, 0).numpy(),
         loss_mask=mask.numpy(),
         token_ids=tokens.int().numpy(),
+        entropy=entropy.numpy(),
     )
 
 

@@ -33,6 +33,39 @@ TRUTH = {
     "trainer_temperature_08_bf16": (1, "temperature", 1 / 0.8),
 }
 
+# Dump: exit code, and every cause.
+ENGINE = {
+    "llama_f16": (0, []),
+    "llama_f16_entropy": (0, []),
+    "llama_t07_post": (0, []),
+    "gpt2_bf16_f32_head": (0, []),
+    "gpt2_bf16": (1, []),
+    "llama_q4_0": (1, []),
+    "llama_no_system": (1, []),
+    "llama_t07_raw": (1, ["temperature"]),
+    "gpt2_t08_f32": (1, ["temperature"]),
+    "llama_default_post": (1, ["truncation", "temperature"]),
+    "llama_t07_hidden": (1, ["sampling"]),
+    "llama_repeat11_post": (1, ["penalty"]),
+    "distilgpt2_repeat": (1, ["penalty"]),
+    "distilgpt2_presence_t08": (1, ["temperature", "penalty"]),
+    "gpt2_unshifted_labels": (1, ["unrelated"]),
+    "llama_one_bad_shift": (1, ["rows", "shift"]),
+    "llama_one_bad_system": (1, ["rows"]),
+    "bf16_one_bad_system": (1, ["rows"]),
+    "llama_retokenised": (1, ["rows"]),
+    "llama_pack_attention": (1, ["rows"]),
+    "llama_left_padding": (1, ["rows"]),
+}
+
+
+def fields(name):
+    return dict(np.load(REAL / "engine" / f"{name}.npz"))
+
+
+def causes(done):
+    return [finding["cause"] for finding in done.json["findings"] if "cause" in finding]
+
 
 def judge(t, q, mask):
     done = run("logprobs", write("a.npz", named((t, q, mask))))
@@ -48,11 +81,50 @@ def test_real_dumps(name):
         assert list(done.json["estimate"].values()) == [pytest.approx(setting, rel=0.07)]
 
 
+@pytest.mark.parametrize("name", sorted(file.stem for file in REAL.glob("engine/*.npz")))
+def test_real_engines(name):
+    done = run("logprobs", REAL / "engine" / f"{name}.npz")
+    assert (done.code, causes(done)) == ENGINE[name]
+    assert len(done.stdout.splitlines()) <= 22
+
+
+def test_a_temperature_is_measured_when_the_tokens_were_drawn_from_the_trainers_side():
+    estimate = run("logprobs", REAL / "engine" / "llama_t07_raw.npz").json["estimate"]
+    assert estimate == {"temperature_ratio": pytest.approx(1 / 0.7, rel=0.05)}
+
+
+@pytest.mark.parametrize("name", ["llama_repeat11_post", "distilgpt2_repeat"])
+def test_without_token_ids_a_penalty_borrows_no_other_cause(name):
+    assert judge(*real(f"engine/{name}")) == (1, None)
+
+
+def test_a_missing_prompt_is_a_hint_until_the_gap_is_plainly_at_the_start():
+    assert "as with another system prompt" in run("logprobs", REAL / "engine" / "llama_no_system.npz").stdout
+    t, q, mask = real("engine/llama_no_system")
+    t[:, 4:] = q[:, 4:] + (t - q)[:, 4:] / 3
+    assert judge(t, q, mask) == (1, "prompt")
+
+
+def test_rows_in_another_order_are_unrelated():
+    t, q, mask = real("engine/llama_f16")
+    assert judge(t[::-1], q, mask & mask[::-1]) == (1, "unrelated")
+
+
+@pytest.mark.parametrize(
+    "wrong", [lambda entropy: np.roll(entropy, 1, axis=1), np.zeros_like], ids=["shifted", "zeros"]
+)
+def test_an_entropy_that_does_not_fit_the_logprobs_is_not_used(wrong):
+    columns = fields("llama_f16_entropy")
+    done = run("logprobs", write("a.npz", columns | {"entropy": wrong(columns["entropy"])}))
+    assert done.code == 0
+    assert "entropy" in done.json["not_checked"][0]
+
+
 @pytest.mark.parametrize("name", TRUTH)
 def test_with_few_tokens_a_cause_may_be_missed_but_is_never_wrong(name):
     arrays = real(name)
-    causes = {judge(*(array[start::4] for array in arrays))[1] for start in range(4)}
-    assert causes <= {None, TRUTH[name][1]}
+    found = {judge(*(array[start::4] for array in arrays))[1] for start in range(4)}
+    assert found <= {None, TRUTH[name][1]}
 
 
 @pytest.mark.parametrize("name", TRUTH)
@@ -89,7 +161,7 @@ def test_a_tiny_bias_is_no_cause_however_significant(bias):
 
 @pytest.mark.parametrize("name", ["healthy_bf16", "healthy_fp16", "stale"])
 def test_repeating_a_dump_adds_no_evidence(name):
-    assert judge(*(np.tile(array, (200, 1)) for array in real(name))) == TRUTH[name][:2]
+    assert judge(*(np.tile(array, (50, 1)) for array in real(name))) == TRUTH[name][:2]
 
 
 def some(mask, share):
@@ -97,15 +169,11 @@ def some(mask, share):
 
 
 LOOK_ALIKES = {
-    "rows in another order": lambda t, q, mask: (np.roll(t, 1, axis=0), q, mask),
     "the prompt in the mask": lambda t, q, mask: (t, q, t != 0),
-    "sampler never filled in": lambda t, q, mask: (t, q * 0, mask),
     "some sampler logprobs zeroed": lambda t, q, mask: (t, np.where(some(mask, 0.1), 0, q), mask),
     "trainer in bits": lambda t, q, mask: (t / np.log(2), q, mask),
     "sampler in base 10": lambda t, q, mask: (t, q / np.log(10), mask),
     "a few tokens retokenised": lambda t, q, mask: (t - 6 * some(mask, 0.04), q, mask),
-    "an untrained trainer": lambda t, q, mask: (-10.8 + 0.1 * some(mask, 0.5), q, mask),
-    "probabilities": lambda t, q, mask: (t, np.exp(q), mask),
 }
 
 

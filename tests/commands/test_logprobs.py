@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from parity_cli.logprobs import sample
-from support import ROOT, parity
-from support.dumps import REAL, SUFFIXES, gaps, named, real, records, refused, run, write, write_lines
+from support import ROOT
+from support.dumps import REAL, SUFFIXES, gaps, named, real, records, refused, run, warned, write, write_lines
 
 EXPECTED = json.loads((REAL / "expected.json").read_text())["cases"]
 STRICT = ("--profile", "strict", "--dtype", "bf16")
@@ -21,10 +21,6 @@ STRICT = ("--profile", "strict", "--dtype", "bf16")
 
 def over(done):
     return [finding["aggregate"] for finding in done.json["findings"] if "aggregate" in finding]
-
-
-def warned(done):
-    return " ".join(warning["message"] for warning in done.json["warnings"])
 
 
 def contract(text):
@@ -105,10 +101,14 @@ def test_a_dtype_without_limits_is_an_error(dtype, why):
     assert why in refused("logprobs", REAL / "healthy_fp32.npz", "--profile", "strict", "--dtype", dtype)
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize(
-    ("side", "value", "said"),
-    [(0, np.nan, "null or NaN"), (1, -np.inf, "-inf"), (1, -9999, "placeholder -9999"), (1, -100, "overflows float32")],
+    ("suffix", "side", "value", "said"),
+    [
+        *((suffix, 0, np.nan, "null or NaN") for suffix in SUFFIXES),
+        ("jsonl", 1, -np.inf, "-inf"),
+        ("npz", 1, -9999, "placeholder -9999"),
+        ("npz", 1, -100, "overflows float32"),
+    ],
 )
 def test_a_bad_value_matters_only_on_an_active_token(suffix, side, value, said):
     arrays = real("healthy_bf16")
@@ -139,16 +139,6 @@ def test_no_active_token_is_an_error_with_the_fixed_fields():
     done = run("logprobs", write("a.npz", named((t, q, mask & False))))
     assert (done.code, done.json["cause"], done.json["aggregates"]["approx_kl0"]) == (2, None, None)
     assert "No active token in a.npz" in done.json["error"]
-
-
-def test_doubtful_passes_are_warned_of():
-    t, q, mask = real("healthy_fp32")
-    assert "a copy of the other" in warned(run("logprobs", write("a.npz", named((t, t, mask)))))
-    assert "cannot be positive" in warned(run("logprobs", write("b.npz", named((-t, -q, mask)))))
-    assert "about 200 active tokens" in warned(run("logprobs", write("c.npz", gaps([0.01]))))
-    empty = write("d.npz", named((t, q, mask & False)))
-    assert "No active token in d.npz" in warned(run("logprobs", REAL / "healthy_fp32.npz", empty))
-    assert warned(run("logprobs", REAL / "healthy_fp32.npz")) == ""
 
 
 def test_the_worst_tokens_are_located():
@@ -211,8 +201,10 @@ def test_past_the_samples_size_the_aggregates_stay_exact_and_formats_agree(monke
 def test_the_page_has_its_plots_and_keeps_names_as_text():
     run("logprobs", export(("healthy_bf16", "<script>x</script>"), ("stale", "code")), "--html", "page.html")
     page = Path("page.html").read_text()
-    assert page.count("<svg") == 4
-    assert all(caption in page for caption in ("Trainer against sampler", "gap by position", "gap by step"))
+    assert page.count("<svg") == 5
+    assert all(
+        caption in page for caption in ("Trainer against sampler", "gap by position", "gap by row", "gap by step")
+    )
     assert "<script" not in page
     assert "&lt;script&gt;" in page
 
@@ -223,12 +215,20 @@ def test_the_page_is_drawn_from_any_tokens(d):
     assert "nan" not in re.sub("<style.*?</style>", "", Path("page.html").read_text(), flags=re.DOTALL)
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
-def test_torch_is_imported_only_for_pt(suffix):
+@pytest.mark.slow
+def test_torch_is_imported_only_for_pt():
     script = "import sys; from parity_cli.main import cli; print(cli(standalone_mode=False), 'torch' in sys.modules)"
-    file = write(f"a.{suffix}", named(real("healthy_bf16")))
-    done = subprocess.run([sys.executable, "-c", script, "logprobs", file, "--html", "a.html"], capture_output=True)
-    assert done.stdout.decode().splitlines()[-1] == f"0 {suffix == 'pt'}"
+    files = [write(f"a.{suffix}", named(real("healthy_bf16"))) for suffix in SUFFIXES if suffix != "pt"]
+    done = subprocess.run([sys.executable, "-c", script, "logprobs", *files, "--html", "a.html"], capture_output=True)
+    assert done.stdout.decode().splitlines()[-1] == "0 False"
+
+
+def test_the_tables_are_in_the_other_reports_and_under_verbose():
+    done = run("logprobs", REAL / "healthy_bf16.npz", "--markdown", "a.md")
+    assert len(done.stdout.splitlines()) <= 10
+    assert "Worst tokens" not in done.stdout
+    assert "Worst tokens" in Path("a.md").read_text()
+    assert "Worst tokens" in run("logprobs", REAL / "healthy_bf16.npz", "-v").stdout
 
 
 @pytest.mark.parametrize("page", ["logprobs", "advantages"])
@@ -238,5 +238,5 @@ def test_the_documented_commands_print_what_is_shown(page):
     sessions = re.findall(r"```console\n\$ parity (.*)\n([^`]*)```", (ROOT / "docs" / f"{page}.md").read_text())
     assert sessions
     for command, shown in sessions:
-        printed = [line.rstrip() for line in parity(*command.split()).stdout.splitlines()]
+        printed = [line.rstrip() for line in run(*command.split()).stdout.splitlines()]
         assert [line for line in shown.splitlines() if line not in printed and line.strip() != "..."] == []

@@ -1,5 +1,6 @@
 """Real logprobs, writers for every data format, and a quick way to run the two commands that read them."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from click.testing import CliRunner
+from pyarrow import feather
 from safetensors.numpy import save_file
 
 from parity_cli.main import cli
@@ -60,6 +62,11 @@ def write(path, columns):
             save_file({name: np.ascontiguousarray(cells) for name, cells in columns.items()}, path)
         case ".parquet":
             pq.write_table(pa.table({name: list(cells) for name, cells in columns.items()}), path)
+        case ".feather":
+            feather.write_feather(pa.table({name: list(cells) for name, cells in columns.items()}), path)
+        case ".csv":
+            with path.open("w", newline="") as file:
+                csv.writer(file).writerows([list(columns), *(row.values() for row in records(columns))])
         case ".pt":
             import torch
 
@@ -77,6 +84,10 @@ def run(*args):
     done = CliRunner().invoke(cli, [*map(str, args), "--json", "-"], standalone_mode=False, catch_exceptions=False)
     assert "parity itself failed" not in done.output, done.output
     return Run(done.return_value, done.stderr, "", json.loads(done.stdout))
+
+
+def warned(done):
+    return " ".join(warning["message"] for warning in done.json["warnings"])
 
 
 def refused(*args):

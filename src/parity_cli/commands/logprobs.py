@@ -7,6 +7,7 @@ import click
 
 from parity_cli.contract import load_contract
 from parity_cli.flags import pairs
+from parity_cli.logprobs.findings import Profile
 from parity_cli.logprobs.report import ERROR_DATA, report
 from parity_cli.logprobs.survey import survey
 from parity_cli.logprobs.tokens import roles
@@ -27,11 +28,12 @@ from parity_harness.dtypes import dtype_name
 )
 @click.option("--dtype", metavar="DTYPE", help="What the model ran in, for --profile strict (default float32).")
 @click.option(
-    "--field", multiple=True, metavar="ROLE=NAME", help="Name the trainer, sampler, mask, step or environment."
+    "--field", multiple=True, metavar="ROLE=NAME", help="Name the field of the trainer, sampler, mask or another role."
 )
 @click.option("--no-mask", is_flag=True, help="The rows hold only sampled tokens, with no prompt or padding.")
 @click.option("--skip-missing", is_flag=True, help="Leave out tokens with no sampler logprob, as TRL does.")
 @click.option("--contract", default="default", metavar="NAME_OR_FILE", help="Where the limits come from.")
+@click.option("-v", "--verbose", is_flag=True, help="Also print the tables that the other reports hold.")
 def command(
     paths: Sequence[Path],
     profile: str,
@@ -40,16 +42,22 @@ def command(
     no_mask: bool,
     skip_missing: bool,
     contract: str,
+    verbose: bool,
 ) -> Report:
     """Check the trainer's logprobs against the sampler's, and name the cause of a gap.
 
-    Reads prime-rl's token export, NeMo-RL's JSONL, and .npz, .safetensors, .parquet, .pt and .json files.
+    Reads the run folders of prime-rl, NeMo-RL and slime, and JSON, CSV, parquet, Arrow, npz, safetensors and .pt files.
     """
     terms = load_contract(contract)
     precision = dtype_name(dtype or "float32")
-    limits = terms.logprobs.strict_for(precision) if profile == "strict" else terms.logprobs.training
+    chosen = Profile("training", terms.logprobs.training)
+    if profile == "strict":
+        chosen = Profile(f"strict {precision}", terms.logprobs.strict_for(precision))
     wanted = roles(pairs(field, "--field"), masked=not no_mask)
     found = find_files(paths, wanted)
+    notices = [found.notice] if found.notice else []
+    if dtype and profile != "strict":
+        notices.append("--dtype has no effect without --profile strict.")
 
     def chunks() -> Iterator[Chunk]:
         with progress() as update:
@@ -61,8 +69,8 @@ def command(
     return report(
         survey(found.files, chunks(), terms.logprobs, skip_missing=skip_missing),
         terms,
-        f"strict {precision}" if profile == "strict" else profile,
-        limits,
-        [found.notice] if found.notice else [],
+        chosen,
+        notices,
+        verbose=verbose,
         plots=bool(click.get_current_context().params["html"]),
     )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from parity_cli.logprobs.odd_rows import OddRows
 from parity_cli.logprobs.survey import Survey
 from parity_cli.reports.model import Picture
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     Values = Float[np.ndarray, " points"]
 
 _MAX_POINTS = 3000
+_MAX_ROWS = 3
 _POSITION_BINS = 32
 # The plotting area, in the template's units.
 _WIDTH, _HEIGHT = 400, 260
@@ -42,8 +44,12 @@ class Plot:
     series: Sequence[tuple[str, Sequence[tuple[float, float]]]]
 
 
-def picture(survey: Survey) -> Picture:
+def picture(survey: Survey, rows: OddRows) -> Picture:
     plots = [*_scatters(survey), _by_position(survey)]
+    if rows.judged > 1:
+        plots.append(_by_row(rows))
+    if rows.worst():
+        plots.append(_along_odd_rows(rows))
     if len(steps := survey.groups["step"]) > 1:
         numbered = all(step.name.isdecimal() and len(step.name) < 16 for step in steps)
         x = np.array([int(step.name) for step in steps] if numbered else range(len(steps)), float)
@@ -68,7 +74,7 @@ def _scatters(survey: Survey) -> list[Plot]:
             "The gap against the sampler. Truncation hangs below 0, and a temperature tilts across it.",
             "sampler's logprob",
             "d = trainer - sampler",
-            [Series("guide", ends, ends * 0), Series("dots", q, t - q), Series("worst", worst_q, worst_t - worst_q)],
+            [Series("guide", ends, np.zeros(2)), Series("dots", q, t - q), Series("worst", worst_q, worst_t - worst_q)],
         ),
     ]
 
@@ -79,6 +85,23 @@ def _by_position(survey: Survey) -> Plot:
     counts = np.bincount(bins)
     x, size, bias = (np.bincount(bins, values)[counts > 0] / counts[counts > 0] for values in (depth, np.abs(d), d))
     return _gap("The gap by position", "active tokens before it in its row", x, size, bias)
+
+
+def _by_row(rows: OddRows) -> Plot:
+    series = []
+    for style, measures in (("dots", rows.measures[~rows.odd]), ("worst", rows.measures[rows.odd])):
+        shown = measures[:: max(1, math.ceil(len(measures) / _MAX_POINTS))]
+        series.append(Series(style, shown["row"] + 1.0, shown["mean_gap"].astype(float)))
+    return _plot("The gap by row. Rows that stand out are red.", "row, over all files", "mean(min(abs(d), 1))", series)
+
+
+def _along_odd_rows(rows: OddRows) -> Plot:
+    worst = sorted((examined for _, examined in rows.worst()), key=lambda examined: -examined.score)[:_MAX_ROWS]
+    tokens = [examined.tokens for examined in worst]
+    series = [Series("size", row["position"].astype(float), np.abs(row["t"] - row["q"])) for row in tokens]
+    onsets = np.array([examined.onset for examined in worst], float)
+    series.append(Series("worst", onsets, np.zeros(len(onsets))))
+    return _plot("The gap along the worst rows. Red marks where each begins.", "position", "abs(d)", series)
 
 
 def _gap(title: str, x_label: str, x: Values, size: Values, bias: Values) -> Plot:

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from parity_cli.logprobs import findings as judged
+from parity_cli.logprobs.diagnosis import Diagnosis, diagnose
+from parity_cli.logprobs.explanations import ESTIMATES
+from parity_cli.logprobs.findings import Profile, findings, unchecked, warnings
 from parity_cli.logprobs.plots import picture
 from parity_cli.logprobs.survey import Survey
 from parity_cli.logprobs.totals import Group
 from parity_cli.reports.model import Block, Facts, Message, Report, Table
+from parity_cli.wording import counted
 from parity_harness.contract import Contract
 
 ERROR_DATA = {
@@ -28,56 +31,82 @@ _MAX_GROUPS_SHOWN = 12
 
 
 def report(
-    survey: Survey,
-    contract: Contract,
-    profile: str,
-    limits: Mapping[str, float],
-    notices: Sequence[str],
-    *,
-    plots: bool,
+    survey: Survey, contract: Contract, profile: Profile, notices: Sequence[str], *, verbose: bool, plots: bool
 ) -> Report:
-    findings = judged.findings(survey, limits, profile)
-    warnings = [*notices, *judged.warnings(survey, limits, failed=bool(findings))]
+    diagnosis = diagnose(survey, contract.logprobs.causes)
+    found = findings(survey, diagnosis, profile)
+    if not found:
+        survey.evidence.refuse_empty_pass(survey.aggregates, profile.limits)
+    doubts = [*notices, *warnings(survey, diagnosis, profile, failed=bool(found))]
+    gaps = list(unchecked(survey, diagnosis))
     roles = dict(zip(("trainer", "sampler"), contract.roles["train_infer_logprob_parity"], strict=True))
-    source = str(survey.files[0]) if len(survey.files) == 1 else f"{len(survey.files):,} files"
-    blocks = [
-        _provenance(survey, roles, f"{profile}, from the contract {contract.name}"),
-        _aggregates(survey, limits),
-        *([picture(survey)] if plots else []),
-        *_breakdowns(survey),
-        *([_worst(survey)] if survey.worst else []),
+
+    blocks: list[Block] = [Facts([("Not checked", "; ".join(gaps))])] if gaps else []
+    details: list[Block] = [
+        _provenance(survey, roles, f"{profile.name}, from the contract {contract.name}"),
+        _aggregates(survey, profile),
     ]
+    if plots:
+        details.append(picture(survey, diagnosis.rows))
+    details += _breakdowns(survey, diagnosis)
+    if survey.worst:
+        details.append(_worst(survey))
+    source = survey.files[0] if len(survey.files) == 1 else counted(len(survey.files), "file")
     return Report(
         "logprobs",
-        title=f"{'MISMATCH' if findings else 'MATCH'}  trainer against sampler in {source}",
-        findings=findings,
-        warnings=[Message(warning) for warning in warnings],
-        blocks=blocks,
-        data={"contract": contract.name, "profile": profile, "limits": limits, "roles": roles, **_data(survey)},
+        title=f"{'MISMATCH' if found else 'MATCH'}  trainer against sampler in {source}",
+        findings=found,
+        warnings=[Message(doubt) for doubt in doubts],
+        blocks=blocks + details if verbose else blocks,
+        details=[] if verbose else details,
+        closing=_closing(survey, profile),
+        data={
+            "contract": contract.name,
+            "profile": profile.name,
+            "limits": profile.limits,
+            "roles": roles,
+            **_first_cause(found),
+            **_figures(survey, diagnosis),
+            "not_checked": gaps,
+        },
     )
 
 
-def _data(survey: Survey) -> dict[str, Any]:
-    cause = next((cause for cause, _ in judged.located_causes(survey)), None)
+def _closing(survey: Survey, profile: Profile) -> str:
+    figures = (f"{name} {survey.aggregates[name]:.4g} (limit {limit:g})" for name, limit in profile.limits.items())
+    tokens = counted(int(survey.aggregates["active_tokens"] or 0), "token")
+    return f"{tokens} in {counted(survey.rows, 'row')}: {', '.join(figures)}"
+
+
+def _first_cause(found: Sequence[Message]) -> dict[str, Any]:
+    first = next((finding.data for finding in found if "cause" in finding.data), None)
+    if first is None:
+        return {"cause": None, "estimate": None}
+    estimate = ESTIMATES[first["cause"]]
+    return {"cause": first["cause"], "estimate": {estimate: first[estimate]}}
+
+
+def _figures(survey: Survey, diagnosis: Diagnosis) -> dict[str, Any]:
     return {
         "aggregates": survey.aggregates,
-        "cause": cause and cause.name,
-        "estimate": cause and {judged.ESTIMATES[cause.name]: cause.estimate},
         "files": len(survey.files),
         "rows": survey.rows,
         "fields": survey.fields,
         "diagnosed_tokens": len(survey.sample),
         "worst_tokens": [asdict(token) for token in survey.worst],
         **{
-            f"by_{kind}": [{**asdict(group), "cause": _cause(survey, kind, group)} for group in groups]
+            f"by_{kind}": [{**asdict(group), "cause": _cause(survey, diagnosis, kind, group)} for group in groups]
             for kind, groups in survey.groups.items()
         },
     }
 
 
-def _cause(survey: Survey, kind: str, group: Group) -> str | None:
-    cause = survey.cause if len(survey.groups[kind]) == 1 else survey.group_causes[kind].get(group.name)
-    return cause.name if cause else None
+def _cause(survey: Survey, diagnosis: Diagnosis, kind: str, group: Group) -> str | None:
+    if group.name in diagnosis.by_group[kind]:
+        return diagnosis.by_group[kind][group.name][0].name
+    if len(survey.groups[kind]) == 1 and diagnosis.causes:
+        return diagnosis.causes[0].cause.name
+    return None
 
 
 def _provenance(survey: Survey, roles: Mapping[str, str], profile: str) -> Facts:
@@ -87,31 +116,34 @@ def _provenance(survey: Survey, roles: Mapping[str, str], profile: str) -> Facts
         [
             *((side.title(), f"{', '.join(survey.fields[side])} ({role})") for side, role in roles.items()),
             ("Mask", ", ".join(survey.fields["mask"]) or "none, so every token counts"),
-            ("Tokens", f"{tokens:,} active in {survey.rows:,} row{'s' * (survey.rows > 1)}{drawn}"),
+            ("Tokens", f"{tokens:,} active in {counted(survey.rows, 'row')}{drawn}"),
             ("Profile", profile),
         ]
     )
 
 
-def _aggregates(survey: Survey, limits: Mapping[str, float]) -> Table:
+def _aggregates(survey: Survey, profile: Profile) -> Table:
     rows = []
     for name, known_as in _KNOWN_AS.items():
         value = survey.aggregates[name]
-        limit = f"{'<=' if judged.within(value, limits[name]) else 'OVER'} {limits[name]:g}" if name in limits else ""
+        limit = ""
+        if name in profile.limits:
+            limit = f"{'<=' if profile.allows(name, value) else 'OVER'} {profile.limits[name]:g}"
         rows.append((name, known_as, "undefined" if value is None else f"{value:.6g}", limit))
     return Table(("aggregate", "known from", "value", "limit"), rows, "With d = trainer - sampler:", labels=2)
 
 
-def _breakdowns(survey: Survey) -> Iterator[Block]:
+def _breakdowns(survey: Survey, diagnosis: Diagnosis) -> Iterator[Block]:
     for kind, groups in survey.groups.items():
-        if len(groups) < (2 if kind == "file" else 1) or (kind == "file" and _files_are_steps(survey)):
+        if not groups or (kind == "file" and (len(groups) == 1 or _files_are_steps(survey))):
             continue
-        ranked = sorted(groups, key=lambda group: (not _cause(survey, kind, group), -group.approx_kl0))
+        causes = {group.name: _cause(survey, diagnosis, kind, group) for group in groups}
+        ranked = sorted(groups, key=lambda group: (not causes[group.name], -group.approx_kl0))
         shown = {group.name for group in ranked[:_MAX_GROUPS_SHOWN]}
         rows = [
             (
                 group.name,
-                _cause(survey, kind, group) or "-",
+                causes[group.name] or "-",
                 f"{group.active_tokens:,}",
                 *(f"{value:.4g}" for value in (group.max_abs_dlogp, group.approx_kl0, group.multiplicative_error)),
             )

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from parity_cli.logprobs.tokens import Active
-from parity_cli.logprobs.totals import KINDS
+from parity_cli.logprobs.tokens import KINDS, Active
 
 if TYPE_CHECKING:
-    from jaxtyping import Int, Shaped
+    from jaxtyping import Bool, Int, Shaped
 
 MAX_TOKENS = 1 << 18
 # A shift shows only between neighbours, so tokens are drawn in runs.
@@ -19,50 +17,70 @@ _RUN = 128
 # Multiples of the golden ratio spread evenly, and fall in step with no period in the data.
 _GOLDEN = (5**0.5 - 1) / 2
 
-_TOKEN = np.dtype(
-    [("t", "f8"), ("q", "f8"), ("slot", "i8"), ("depth", "i8"), ("lot", "f8"), *((kind, "i4") for kind in KINDS)]
+TOKEN = np.dtype(
+    [
+        ("t", "f8"),
+        ("q", "f8"),
+        ("entropy", "f4"),  # NaN if unknown
+        ("token_id", "i4"),  # -1 if unknown
+        ("serial", "i8"),  # among all active tokens
+        ("row", "i8"),  # among all rows
+        ("position", "i8"),  # in its row
+        ("depth", "i8"),  # among its row's active tokens
+        *((kind, "i4") for kind in KINDS),
+    ]
 )
 
 
-class Sample:
-    """Keeps every token until it is full, and from then on halves its rate whenever it fills again.
+def records(active: Active, chosen: Int[np.ndarray, " chosen"]) -> Shaped[np.ndarray, " chosen"]:
+    """Return a `TOKEN` for some of a chunk's active tokens."""
+    chunk, index = active.chunk, active.index[chosen]
+    rows = np.searchsorted(active.starts, chosen, side="right") - 1
+    tokens = np.zeros(len(chosen), TOKEN)
+    tokens["t"] = active.t[chosen]
+    tokens["q"] = active.q[chosen]
+    tokens["entropy"] = chunk.tokens["entropy"][index] if "entropy" in chunk.tokens else np.nan
+    tokens["token_id"] = np.nan_to_num(chunk.tokens["token"][index], nan=-1) if "token" in chunk.tokens else -1
+    tokens["serial"] = active.before.tokens + chosen
+    tokens["row"] = active.before.rows + rows
+    tokens["position"] = chunk.position + index - chunk.starts[rows]
+    tokens["depth"] = active.before.depth + chosen - active.starts[rows]
+    for kind in KINDS:
+        tokens[kind] = active.codes[kind][rows]
+    return tokens
 
-    `slot` is a token's place with rows laid far apart, and `depth` counts the active tokens before it in its row.
-    """
+
+class Sample:
+    """Keeps every token until it is full, and from then on halves its rate whenever it fills again."""
 
     def __init__(self) -> None:
-        self._kept = np.zeros(MAX_TOKENS, _TOKEN)
+        self._kept = np.zeros(MAX_TOKENS, TOKEN)
         self._size = 0
         self._rate = 1.0
-        self._tokens = self._slots = self._depth = 0
 
     @property
     def tokens(self) -> Shaped[np.ndarray, " tokens"]:
         return self._kept[: self._size]
 
-    def add(self, active: Active, codes: Mapping[str, Int[np.ndarray, " rows"]]) -> None:
-        count, chunk = len(active.d), active.chunk
-        runs = np.arange(self._tokens // _RUN, (self._tokens + count - 1) // _RUN + 1)
-        while True:
-            chosen = (runs[runs * _GOLDEN % 1 < self._rate, None] * _RUN + np.arange(_RUN)).ravel() - self._tokens
-            chosen = chosen[(chosen >= 0) & (chosen < count)]
-            if self._size + len(chosen) <= MAX_TOKENS:
-                break
+    def add(self, active: Active) -> None:
+        chosen = self._choose(active)
+        while self._size + len(chosen) > MAX_TOKENS:
             self._rate /= 2
-            survivors = self.tokens[self.tokens["lot"] < self._rate]
-            self._size = len(survivors)
-            self._kept[: self._size] = survivors
+            survivors = self.tokens[self._is_drawn(self.tokens["serial"] // _RUN)]
+            self._size = 0
+            self._append(survivors)
+            chosen = self._choose(active)
+        self._append(records(active, chosen))
 
-        depth = self._depth if chunk.position else 0
-        rows = np.searchsorted(active.starts, chosen, side="right") - 1
-        new = self._kept[self._size : self._size + len(chosen)]
-        new["t"], new["q"] = active.t[chosen], active.q[chosen]
-        new["slot"] = self._slots + active.index[chosen] + _RUN * rows
-        new["depth"] = depth + chosen - active.starts[rows]
-        new["lot"] = (chosen + self._tokens) // _RUN * _GOLDEN % 1
-        for kind in KINDS:
-            new[kind] = codes[kind][rows]
-        self._size += len(chosen)
-        self._tokens += count
-        self._slots += int(chunk.starts[-1]) + _RUN * len(chunk.numbers)
-        self._depth = depth + count
+    def _append(self, tokens: Shaped[np.ndarray, " tokens"]) -> None:
+        self._kept[self._size : self._size + len(tokens)] = tokens
+        self._size += len(tokens)
+
+    def _choose(self, active: Active) -> Int[np.ndarray, " chosen"]:
+        first, count = active.before.tokens, len(active.d)
+        runs = np.arange(first // _RUN, (first + count - 1) // _RUN + 1)
+        chosen = (runs[self._is_drawn(runs), None] * _RUN + np.arange(_RUN)).ravel() - first
+        return np.asarray(chosen[(chosen >= 0) & (chosen < count)])
+
+    def _is_drawn(self, runs: Int[np.ndarray, " runs"]) -> Bool[np.ndarray, " runs"]:
+        return np.asarray(runs * _GOLDEN % 1 < self._rate)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,12 @@ from parity_stubs.errors import ParityError
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Int
 
+SIDES = ("trainer", "sampler")
+KINDS = ("environment", "step", "file")
+MAX_GROUPS = 10_000
+UNNAMED = "(none)"
+_OTHERS = "(others)"
+_MAX_NAME_LENGTH = 200
 # OpenAI-style servers write -9999 for a logprob that they lack, which bfloat16 rounds to this.
 PLACEHOLDER = -9984.0
 _OVERFLOW = math.log(np.finfo(np.float32).max)
@@ -23,6 +29,7 @@ _LABELS = {
     "step": ("step", "global_step", "rollout_id"),
     "environment": ("env_name", "env", "environment", "task_type", "data_source"),
     "token": ("token_ids", "responses", "completion_ids", "token_id", "tokens"),
+    "entropy": ("entropy", "entropys", "entropies"),
     "sequence": SEQUENCE,
 }
 _STREAMS = ("rl_weights", "ref_kl_weights")
@@ -30,8 +37,20 @@ _STEP_IN_PATH = re.compile(r"step_?(\d{1,18})")
 
 
 @dataclass(frozen=True)
+class Before:
+    """What came before a chunk's first row. `depth` counts that row's active tokens in earlier chunks."""
+
+    rows: int
+    tokens: int
+    depth: int
+
+
+@dataclass(frozen=True)
 class Active:
-    """A chunk's active tokens: where each is in the chunk, and where each row starts among them."""
+    """A chunk's active tokens: where each is in the chunk, and where each row starts among them.
+
+    `codes` numbers each row's environment, step and file.
+    """
 
     chunk: Chunk
     index: Int[np.ndarray, " tokens"]
@@ -40,39 +59,87 @@ class Active:
     q: Float[np.ndarray, " tokens"]
     d: Float[np.ndarray, " tokens"]
     missing: int
+    codes: Mapping[str, Int[np.ndarray, " rows"]]
+    before: Before
 
-    def labels(self, kind: str) -> Sequence[str | None] | str | None:
-        """Return each row's step, environment or file, or the one that all rows share."""
-        if kind == "file":
-            return str(self.chunk.file)
-        if kind in self.chunk.scalars:
-            return [None if value is None else str(value)[:200] for value in self.chunk.scalars[kind].tolist()]
-        steps = _STEP_IN_PATH.findall("/".join(self.chunk.file.parts[-2:])) if kind == "step" else []
-        return str(int(steps[-1])) if steps else None
+    @property
+    def peers(self) -> Int[np.ndarray, " rows"]:
+        """A code that rows share if they are of one environment and step. Without a step, the file stands for it."""
+        has_step = "step" in self.chunk.scalars or _step_in_path(self.chunk) is not None
+        steps = self.codes["step"] if has_step else -1 - self.codes["file"]
+        return np.asarray(steps * (MAX_GROUPS + 1) + self.codes["environment"])
 
 
 def roles(names: Mapping[str, str], *, masked: bool) -> Roles:
-    wanted = {"trainer": TRAINER, "sampler": SAMPLER, **({"mask": MASK} if masked else {})}
-    return Roles({**wanted, **_LABELS, **{name: (name,) for name in _STREAMS}}, _STREAMS, tuple(_LABELS), names)
+    wanted = {"trainer": TRAINER, "sampler": SAMPLER, **_LABELS, **{name: (name,) for name in _STREAMS}}
+    if masked:
+        wanted["mask"] = MASK
+    return Roles(wanted, optional=_STREAMS, labels=tuple(_LABELS), names=names)
 
 
-def active_tokens(chunk: Chunk, *, skip_missing: bool) -> Active:
-    trainer, sampler = chunk.per_token("trainer"), chunk.per_token("sampler")
-    mask = _sampled(chunk, chunk.tokens["mask"] if "mask" in chunk.tokens else np.ones(len(trainer), bool))
-    missing = 0
-    if skip_missing:
-        missing = int(np.count_nonzero(mask & ~(sampler > PLACEHOLDER)))
-        mask = mask & (sampler > PLACEHOLDER)
-    index = np.flatnonzero(mask)
-    t, q = (_checked(chunk, role, side[mask], index) for role, side in (("trainer", trainer), ("sampler", sampler)))
-    d = t - q
-    if d.max(initial=0) > _OVERFLOW:
-        worst = int((d > _OVERFLOW).argmax())
-        raise ParityError(
-            f"{chunk.place(index[worst])}: exp(trainer - sampler) overflows float32, with the trainer at {t[worst]:g} "
-            f"and the sampler at {q[worst]:g}. Check that the mask covers only sampled tokens."
+class Picker:
+    """Takes chunks in order, and numbers their rows, tokens and groups."""
+
+    def __init__(self, *, skip_missing: bool) -> None:
+        self.rows = 0
+        self._tokens = 0
+        self._depth = 0
+        self._skip_missing = skip_missing
+        self._codes: dict[str, dict[str, int]] = {kind: {} for kind in KINDS}
+
+    def names(self, kind: str) -> list[str]:
+        """Return the names of one kind of group, by code."""
+        return list(self._codes[kind])
+
+    def pick(self, chunk: Chunk) -> Active:
+        trainer, sampler = chunk.per_token("trainer"), chunk.per_token("sampler")
+        mask = _sampled(chunk, chunk.tokens["mask"] if "mask" in chunk.tokens else np.ones(len(trainer), bool))
+        missing = 0
+        if self._skip_missing:
+            missing = int(np.count_nonzero(mask & ~(sampler > PLACEHOLDER)))
+            mask = mask & (sampler > PLACEHOLDER)
+        index = np.flatnonzero(mask)
+        t = _checked(chunk, "trainer", trainer[mask], index)
+        q = _checked(chunk, "sampler", sampler[mask], index)
+        d = t - q
+        if d.max(initial=0) > _OVERFLOW:
+            first = int((d > _OVERFLOW).argmax())
+            raise ParityError(
+                f"{chunk.place(index[first])}: exp(trainer - sampler) overflows float32, with the trainer at "
+                f"{t[first]:g} and the sampler at {q[first]:g}. Check that the mask covers only sampled tokens."
+            )
+
+        continues_a_row = chunk.position > 0
+        before = (
+            Before(self.rows - 1, self._tokens, self._depth) if continues_a_row else Before(self.rows, self._tokens, 0)
         )
-    return Active(chunk, index, np.searchsorted(index, chunk.starts), t, q, d, missing)
+        starts = np.searchsorted(index, chunk.starts)
+        self.rows = before.rows + len(chunk.numbers)
+        self._tokens += len(d)
+        self._depth = before.depth + int(starts[-1] - starts[-2])
+        codes = {kind: self._row_codes(chunk, kind) for kind in KINDS}
+        return Active(chunk, index, starts, t, q, d, missing, codes, before)
+
+    def _row_codes(self, chunk: Chunk, kind: str) -> Int[np.ndarray, " rows"]:
+        if kind in chunk.scalars:
+            labels = chunk.scalars[kind].tolist()
+            known = {label: self._code(kind, label) for label in dict.fromkeys(labels)}
+            return np.array([known[label] for label in labels])
+        shared = {"environment": None, "step": _step_in_path(chunk), "file": chunk.file}[kind]
+        return np.full(len(chunk.numbers), self._code(kind, shared))
+
+    def _code(self, kind: str, label: object) -> int:
+        codes = self._codes[kind]
+        name = UNNAMED if label is None else str(label)
+        if kind != "file":
+            name = name[:_MAX_NAME_LENGTH]
+        is_full = name not in codes and len(codes) >= MAX_GROUPS
+        return codes.setdefault(_OTHERS if is_full else name, len(codes))
+
+
+def _step_in_path(chunk: Chunk) -> int | None:
+    steps = _STEP_IN_PATH.findall("/".join(chunk.file.parts[-2:]))
+    return int(steps[-1]) if steps else None
 
 
 def _sampled(chunk: Chunk, mask: Bool[np.ndarray, " tokens"]) -> Bool[np.ndarray, " tokens"]:

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from parity_cli.logprobs.tokens import Active
+from parity_cli.logprobs.tokens import KINDS, MAX_GROUPS, SIDES, UNNAMED, Active
 from parity_harness.contract.model import LogprobLimits
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
-KINDS = ("environment", "step", "file")
-MAX_GROUPS = 10_000
 WORST_TOKENS = 5
-_UNNAMED, _OTHERS = "(none)", "(others)"
 _VERL_WEIGHT_CAP = 2.0
 
 
@@ -47,23 +45,11 @@ class Token:
 
 
 class Breakdown:
-    """Running sums by one kind of label."""
+    """Running sums by one kind of group: of tokens, d, abs(d), k3 and exp(abs(d))."""
 
     def __init__(self) -> None:
-        self._codes: dict[str, int] = {}
         self._sums = np.zeros((MAX_GROUPS + 1, 5))
         self._largest = np.zeros(MAX_GROUPS + 1)
-
-    def codes(self, labels: Sequence[str | None] | str | None, rows: int) -> Int[np.ndarray, " rows"]:
-        if labels is None or isinstance(labels, str):
-            return np.full(rows, self._code(labels))
-        known = {label: self._code(label) for label in dict.fromkeys(labels)}
-        return np.array([known[label] for label in labels])
-
-    def _code(self, label: str | None) -> int:
-        name = _UNNAMED if label is None else label
-        full = name not in self._codes and len(self._codes) >= MAX_GROUPS
-        return self._codes.setdefault(_OTHERS if full else name, len(self._codes))
 
     def add(
         self, codes: Int[np.ndarray, " rows"], sums: Float[np.ndarray, "rows 5"], largest: Float[np.ndarray, " rows"]
@@ -72,15 +58,17 @@ class Breakdown:
         np.add.at(self._sums, codes[runs], np.add.reduceat(sums, runs))
         np.maximum.at(self._largest, codes, largest)
 
-    def groups(self) -> dict[int, Group]:
-        """Return the groups that have an active token, by code; none if no row had a label."""
-        groups = {}
-        for name, code in self._codes.items():
+    def groups(self, names: Sequence[str]) -> list[Group]:
+        """Return the groups that have an active token, numbered ones first; none if no row had a label."""
+        if list(names) == [UNNAMED]:
+            return []
+        groups = []
+        for code, name in enumerate(names):
             count, *sums = self._sums[code].tolist()
-            if count and self._codes.keys() != {_UNNAMED}:
+            if count:
                 d, size, k3, error = (total / count for total in sums)
-                groups[code] = Group(name, int(count), d, size, k3, error, float(self._largest[code]))
-        return groups
+                groups.append(Group(name, int(count), d, size, k3, error, float(self._largest[code])))
+        return sorted(groups, key=lambda group: int(group.name) if group.name.isdecimal() else math.inf)
 
 
 class Totals:
@@ -90,30 +78,45 @@ class Totals:
         self.breakdowns = {kind: Breakdown() for kind in KINDS}
         self.worst: list[Token] = []
         self.tokens = 0
-        self.highest = -math.inf
-        self._low, self._high = math.log(limits.clip_low), math.log(limits.clip_high)
-        self._sums = np.zeros(11)
+        self._low = math.log(limits.clip_low)
+        self._high = math.log(limits.clip_high)
+        self._sums: dict[str, float] = defaultdict(float)
 
-    def add(self, active: Active, codes: dict[str, Int[np.ndarray, " rows"]]) -> None:
+    def add(self, active: Active) -> None:
         d = active.d
-        size, excess = np.abs(d), np.expm1(d)  # exp(d) - 1 - d, taken plainly, goes negative
+        size = np.abs(d)
+        excess = np.expm1(d)  # exp(d) - 1 - d, taken plainly, goes negative
         counts = np.diff(active.starts)
         filled = counts > 0
         starts = active.starts[:-1][filled]
-        by_row = [counts[filled], *(np.add.reduceat(term, starts) for term in (d, size, excess - d, np.exp(size)))]
-        sums, largest = np.stack(by_row, axis=1), np.maximum.reduceat(size, starts)
+        row_d, row_size, row_k3, row_error = (
+            np.add.reduceat(term, starts) for term in (d, size, excess - d, np.exp(size))
+        )
+        by_row = np.stack([counts[filled], row_d, row_size, row_k3, row_error], axis=1)
+        largest = np.maximum.reduceat(size, starts)
         for kind, breakdown in self.breakdowns.items():
-            breakdown.add(codes[kind][filled], sums, largest)
+            breakdown.add(active.codes[kind][filled], by_row, largest)
 
-        clipped = np.count_nonzero(d < self._low) + np.count_nonzero(d > self._high)
         ratio = excess + 1
         sampler = np.exp(active.q)
-        trainer, capped = sampler * ratio, np.minimum(ratio, _VERL_WEIGHT_CAP, out=ratio)
-        pairs = ((capped, capped), (trainer, trainer), (sampler, sampler), (trainer, sampler))
-        products = [np.einsum("i,i", *pair) for pair in pairs]  # np.dot would start threads
-        self._sums += [*sums[:, [1, 3, 4]].sum(axis=0), clipped, capped.sum(), trainer.sum(), sampler.sum(), *products]
+        trainer = sampler * ratio
+        weight = np.minimum(ratio, _VERL_WEIGHT_CAP, out=ratio)
+        sums = {
+            "d": row_d.sum(),
+            "k3": row_k3.sum(),
+            "error": row_error.sum(),
+            "clipped": np.count_nonzero(d < self._low) + np.count_nonzero(d > self._high),
+            "weight": weight.sum(),
+            "weight^2": _dot(weight, weight),
+            "trainer": trainer.sum(),
+            "sampler": sampler.sum(),
+            "trainer^2": _dot(trainer, trainer),
+            "sampler^2": _dot(sampler, sampler),
+            "trainer*sampler": _dot(trainer, sampler),
+        }
+        for name, total in sums.items():
+            self._sums[name] += float(total)
         self.tokens += len(d)
-        self.highest = max(self.highest, float(active.t.max()), float(active.q.max()))
         self._keep_worst(active, size, float(largest.max()))
 
     def _keep_worst(self, active: Active, size: Float[np.ndarray, " tokens"], largest: float) -> None:
@@ -132,16 +135,28 @@ class Totals:
 
     def aggregates(self) -> dict[str, float | None]:
         """Return the means over tokens. A statistic that the tokens do not define is None."""
-        d, k3, error, clipped, weight, t, q, weight_squared, tt, qq, tq = (self._sums / self.tokens).tolist()
-        t_spread, q_spread = tt - t * t, qq - q * q
-        varied = t_spread > 1e-12 * tt and q_spread > 1e-12 * qq and t_spread * q_spread > 0
+        mean = {name: total / self.tokens for name, total in self._sums.items()}
         return {
             "active_tokens": self.tokens,
             "max_abs_dlogp": abs(self.worst[0].dlogp) if self.worst else 0.0,
-            "approx_kl0": k3,
-            "clipfrac0": clipped,
-            "k1": 0.0 - d,
-            "multiplicative_error": error,
-            "effective_sample_size": weight * weight / weight_squared if weight_squared else None,
-            "pearson": max(-1.0, min(1.0, (tq - t * q) / math.sqrt(t_spread * q_spread))) if varied else None,
+            "approx_kl0": mean["k3"],
+            "clipfrac0": mean["clipped"],
+            "k1": 0.0 - mean["d"],
+            "multiplicative_error": mean["error"],
+            "effective_sample_size": mean["weight"] ** 2 / mean["weight^2"] if mean["weight^2"] else None,
+            "pearson": _pearson(mean),
         }
+
+
+def _dot(first: Float[np.ndarray, " tokens"], second: Float[np.ndarray, " tokens"]) -> float:
+    return float(np.einsum("i,i", first, second))  # np.dot would start threads
+
+
+def _pearson(mean: Mapping[str, float]) -> float | None:
+    """Return the correlation of the two sides' probabilities, or None if either is constant."""
+    variances = {side: mean[f"{side}^2"] - mean[side] * mean[side] for side in SIDES}
+    scale = math.prod(variances.values())
+    if not (scale > 0 and all(variances[side] > 1e-12 * mean[f"{side}^2"] for side in SIDES)):
+        return None
+    covariance = mean["trainer*sampler"] - mean["trainer"] * mean["sampler"]
+    return max(-1.0, min(1.0, covariance / math.sqrt(scale)))
