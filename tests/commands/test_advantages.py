@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from parity_harness.dtypes import round_to
-from support.dumps import REAL, refused, run, write
+from support.dumps import REAL, refused, run, warned, write
 
 VERL = json.loads((REAL.parent / "advantages.json").read_text())
 TASKS = ("induction", "deduction", "abduction")
@@ -40,7 +40,7 @@ def returns(seed, shape=(8, 16)):
     return np.random.default_rng(seed).normal(size=shape)
 
 
-@pytest.mark.parametrize("suffix", ["parquet", "jsonl", "json", "npz", "pt"])
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl", "csv", "npz", "pt"])
 @pytest.mark.parametrize(("kind", "expected"), [("per_task", []), ("pooled", ["pooled"])])
 def test_verls_own_output(suffix, kind, expected):
     done = run("advantages", write(f"batch.{suffix}", columns(f"advantages_{kind}")))
@@ -171,6 +171,25 @@ def test_a_row_without_a_task(label):
 def test_two_spellings_of_a_task_are_pointed_out():
     done = run("advantages", write("batch.parquet", columns(task_type=[*VERL["task"][:5], "Abduction"])))
     assert "'abduction' and 'Abduction' count as two tasks" in done.json["warnings"][0]["message"]
+
+
+def test_one_task_label_cannot_show_pooling():
+    file = write("train.parquet", columns("advantages_pooled", task_type=["train"] * 6))
+    assert "whitening over the pool would pass too" in warned(run("advantages", file))
+    assert run("advantages", file, "--per-task", "--strict").code == 0
+
+
+def test_a_table_with_a_token_a_row():
+    flat = {name: np.ravel(cells) for name, cells in columns("advantages_pooled").items()}
+    done = run("advantages", write("batch.parquet", flat | {"task_type": np.repeat(VERL["task"], 3).tolist()}))
+    assert (causes(done), done.json["pool"]["tokens"]) == (["pooled"], 15)
+
+
+def test_many_faulty_tasks_fit_one_screen():
+    rows = {"task_type": np.arange(50), "advantages": returns(0, (50, 4)) + 3, "response_mask": np.ones((50, 4))}
+    done = run("advantages", write("batch.npz", rows))
+    assert len(done.stdout.splitlines()) <= 22
+    assert len(done.json["findings"][-1]["tasks"]) == 45
 
 
 def test_too_many_tasks():

@@ -26,19 +26,20 @@ _LOW_PRECISIONS = ("bfloat16", "float16")
 
 @dataclass(frozen=True)
 class Moments:
-    """Of some rows' active advantages. `squares` is about the mean, and `grids` are the formats that hold them all."""
+    """Of some rows' active advantages. `squares` is about the mean, and `dtypes` hold them all exactly."""
 
     rows: int = 0
     tokens: int = 0
     mean: float = 0.0
     squares: float = 0.0
-    grids: frozenset[str] = frozenset(_LOW_PRECISIONS)
+    dtypes: frozenset[str] = frozenset(_LOW_PRECISIONS)
 
     def __add__(self, other: Moments) -> Moments:
         tokens = self.tokens + other.tokens
-        gap, share = other.mean - self.mean, other.tokens / max(1, tokens)
+        gap = other.mean - self.mean
+        share = other.tokens / max(1, tokens)
         squares = self.squares + other.squares + gap * gap * self.tokens * share
-        return Moments(self.rows + other.rows, tokens, self.mean + gap * share, squares, self.grids & other.grids)
+        return Moments(self.rows + other.rows, tokens, self.mean + gap * share, squares, self.dtypes & other.dtypes)
 
     @property
     def deviation(self) -> float:
@@ -51,7 +52,7 @@ class Moments:
 
     @property
     def precision(self) -> str:
-        return next((dtype for dtype in _LOW_PRECISIONS if dtype in self.grids), "float32")
+        return next((dtype for dtype in _LOW_PRECISIONS if dtype in self.dtypes), "float32")
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ def roles(names: Mapping[str, str]) -> Roles:
 def read_batch(file: Path, chunks: Iterable[Chunk], *, fingerprints: bool) -> Batch:
     tasks: dict[str, Moments] = {}
     first_rows: dict[str, list[int]] = {}
-    digests, numbers = array("q"), array("q")
+    digests = array("q")
+    numbers = array("q")
     for chunk in chunks:
         labels = _labels(chunk)
         values, starts = _active(chunk)
@@ -106,7 +108,7 @@ def _labels(chunk: Chunk) -> list[str]:
     labels = []
     for number, value in zip(chunk.numbers, chunk.scalars["task"].tolist(), strict=True):
         label = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-        if value is None or value != value or not label:
+        if value is None or (isinstance(value, float) and math.isnan(value)) or not label:
             raise ParityError(f"{place(chunk.file, number)}: {name} is empty. Every row needs its task.")
         labels.append(label[:200])
     return labels
@@ -127,12 +129,16 @@ def _moments(rows: int, values: Float[np.ndarray, " tokens"]) -> Moments:
     if not len(values):
         return Moments(rows)
     with np.errstate(over="ignore"):
-        grids = frozenset(
+        dtypes = frozenset(
             dtype
             for dtype in _LOW_PRECISIONS
-            if all(np.array_equal(round_to(part, dtype), part) for part in (values[:16], values))
+            if _is_exact(values[:16], dtype) and _is_exact(values, dtype)  # the first few mostly settle it
         )
-    return Moments(rows, len(values), float(values.mean()), float(values.var()) * len(values), grids)
+    return Moments(rows, len(values), float(values.mean()), float(values.var()) * len(values), dtypes)
+
+
+def _is_exact(values: Float[np.ndarray, " tokens"], dtype: str) -> bool:
+    return np.array_equal(round_to(values, dtype), values)
 
 
 def _digest(task: str, values: Float[np.ndarray, " tokens"]) -> int:

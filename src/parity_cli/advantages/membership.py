@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from parity_cli.advantages.batches import MAX_NAMED_ROWS, Batch
+from parity_cli.readers.formats import without_compression
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Int
@@ -37,13 +38,11 @@ def owners(batches: Sequence[Batch], *, assume: bool | None) -> list[str] | None
     named = [_named_for(batch.file, known, exactly=len(batches) == 1) for batch in batches]
     if None not in named and len(set(named)) == len(named):
         return [name for name in named if name]
-    main: dict[int, str] = {}
-    for index in sorted(range(len(batches)), key=lambda index: -_purity(batches[index])):
-        tasks = batches[index].tasks
-        main[index] = max(tasks, key=lambda task: (tasks[task].rows, task not in main.values()))
-    separate = len(set(main.values())) == len(batches) > 1 and any(len(batch.tasks) == 1 for batch in batches)
-    if assume or (separate and min(map(_purity, batches)) >= 0.5):
-        return [main[index] for index in range(len(batches))]
+    main = _main_tasks(batches)
+    all_differ = len(set(main)) == len(batches) > 1
+    one_is_pure = any(len(batch.tasks) == 1 for batch in batches)
+    if assume or (all_differ and one_is_pure and min(map(_purity, batches)) >= 0.5):
+        return main
     return None
 
 
@@ -56,9 +55,18 @@ def unmatched(parts: Sequence[Batch], whole: Batch) -> tuple[list[Rows], Rows]:
     return missing, _rows(whole, _surplus(joined, given))
 
 
+def _main_tasks(batches: Sequence[Batch]) -> list[str]:
+    """Return the task with the most rows in each file. A tie goes to a task that no purer file has taken."""
+    main: dict[int, str] = {}
+    for index in sorted(range(len(batches)), key=lambda index: -_purity(batches[index])):
+        tasks = batches[index].tasks
+        main[index] = max(tasks, key=lambda task: (tasks[task].rows, task not in main.values()))
+    return [main[index] for index in range(len(batches))]
+
+
 def _named_for(file: Path, tasks: set[str], *, exactly: bool) -> str | None:
     """Find the task in the file's name, or else in its folder's, as in `task_type=induction/part-0.parquet`."""
-    for text in (file.stem.lower(), file.parent.name.lower().rpartition("=")[2]):
+    for text in (without_compression(file).stem.lower(), file.parent.name.lower().rpartition("=")[2]):
         found = [task for task in tasks if not task.isdecimal() and _mentions(text, task.lower(), exactly)]
         longest = max(found, key=len, default="")
         if found and all(task in longest for task in found):

@@ -26,12 +26,18 @@ from parity_stubs.errors import ParityError
 )
 @click.option("--concatenated", type=Path, metavar="FILE", help="Check that this file has just the rows of the others.")
 @click.option("--contract", default="default", metavar="NAME_OR_FILE", help="Where the tolerance comes from.")
+@click.option("-v", "--verbose", is_flag=True, help="Also print the tables that the other reports hold.")
 def command(
-    paths: Sequence[Path], field: Sequence[str], per_task: bool | None, concatenated: Path | None, contract: str
+    paths: Sequence[Path],
+    field: Sequence[str],
+    per_task: bool | None,
+    concatenated: Path | None,
+    contract: str,
+    verbose: bool,
 ) -> Report:
     """Check that stored advantages are whitened within each task, and not over the pool.
 
-    The fields are task_type, advantages and response_mask, in a .parquet, .jsonl, .json, .npz or .pt file.
+    The fields are task_type, advantages and response_mask, in a JSON, CSV, parquet, Arrow, npz or .pt file.
     """
     terms = load_contract(contract)
     wanted = roles(pairs(field, "--field"))
@@ -48,4 +54,4 @@ def command(
 
         batches = [read(file, done) for done, file in enumerate(parts)]
         whole = read(concatenated, len(parts)) if concatenated else None
-    return report(batches, whole, terms, [found.notice] if found.notice else [], per_task=per_task)
+    return report(batches, whole, terms, [found.notice] if found.notice else [], per_task=per_task, verbose=verbose)
