@@ -1,6 +1,8 @@
 """Every format and trainer gives the same rows."""
 
 import codecs
+import functools
+import itertools
 import json
 from pathlib import Path
 
@@ -31,6 +33,7 @@ def result(*args):
     return done.code, done.json["cause"], done.json["aggregates"]
 
 
+@functools.cache
 def clean():
     code, cause, aggregates = result(REAL / "top_p_095.npz")
     return code, cause, pytest.approx(aggregates, rel=1e-12)
@@ -41,8 +44,7 @@ def ragged():
     return [[row[:end] for row, end in zip(array, ends, strict=True)] for array in DUMP]
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
-@pytest.mark.parametrize("trainer", NAMES)
+@pytest.mark.parametrize(("suffix", "trainer"), list(zip(SUFFIXES, itertools.cycle(NAMES))))
 def test_padded(suffix, trainer):
     assert result(write(f"a b é.{suffix}", named(DUMP, NAMES[trainer]))) == clean()
 

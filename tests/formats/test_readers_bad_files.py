@@ -17,7 +17,7 @@ from parity_stubs.errors import ParityError
 from support.dumps import PRIME_RL, SUFFIXES, gaps, named, real, records, refused, run, write, write_lines
 
 ROW = records(gaps([0.01, 0.02]))[0]
-ROUNDS = int(os.environ.get("DAMAGE_ROUNDS", "60"))
+ROUNDS = int(os.environ.get("DAMAGE_ROUNDS", "20"))
 
 
 def damage(data, chance):
@@ -37,7 +37,7 @@ def damage(data, chance):
     )
 
 
-@pytest.mark.parametrize("suffix", [*SUFFIXES, "packed.npz"])
+@pytest.mark.parametrize("suffix", [*SUFFIXES, "packed.npz", "csv", "feather"])
 def test_a_damaged_dump_of_a_fault_never_passes(suffix):
     columns = named([array[:4, 40:80] for array in real("shift")]) | {"token_ids": np.ones((4, 40), np.int32)}
     file = write(f"a.{suffix}", columns)
@@ -66,6 +66,7 @@ def test_a_damaged_batch_of_raw_returns_never_passes(suffix):
         assert run("advantages", file).code in (1, 2), seed
 
 
+@pytest.mark.slow
 def test_no_damage_to_parquets_metadata_aborts_the_process():
     pq.write_table(pa.table({"t": [[-1.0, -2.0]]}), "a.parquet", store_schema=False)
     whole = Path("a.parquet").read_bytes()

@@ -42,16 +42,28 @@ def _listed_rows(path: Path, rows: Sequence[Any], shared: Mapping[str, Any]) -> 
 def _read_columns(path: Path, columns: Mapping[str, Any], roles: Roles) -> Iterator[Table]:
     selection = roles.select(list(columns), str(path))
     needed = {name: columns[name] for name in selection.needed}
-    has_labels = any(isinstance(needed[name], list) for name in selection.row_labels)
-    if not has_labels and all(isinstance(needed[name], np.ndarray) for name in selection.essential):
-        arrays = {
-            name: np.asarray(value) for name, value in columns.items() if isinstance(value, np.ndarray | int | str)
-        }
+    arrays = {name: np.asarray(value) for name, value in columns.items() if isinstance(value, np.ndarray | int | str)}
+    arrays |= {
+        name: np.array(needed[name], object) for name in selection.row_labels if _is_list_of_labels(needed[name])
+    }
+    if _are_arrays_of_sequences(arrays, selection):
         return read_arrays(path, {name: in_memory(array) for name, array in arrays.items()}, roles)
     if _is_one_sequence(needed, selection):
         return read_records(path, [(None, needed)], roles)
     rows = split_columns(needed, selection, str(path))
     return read_records(path, ((None, row) for row in rows), roles)
+
+
+def _are_arrays_of_sequences(arrays: Mapping[str, Any], selection: Selection) -> bool:
+    """Whether every essential field is an array, and no label is given for each token, as a token table has it."""
+    if not all(name in arrays for name in selection.essential):
+        return False
+    shape = max(arrays[name].shape for name in selection.essential)
+    return shape != () and all(arrays[name].shape != shape for name in selection.row_labels & arrays.keys())
+
+
+def _is_list_of_labels(value: Any) -> bool:
+    return isinstance(value, list) and set(map(type, value)) in ({str}, {int})
 
 
 def _is_one_sequence(columns: Mapping[str, Any], selection: Selection) -> bool:
