@@ -17,7 +17,10 @@ from parity_stubs.errors import ParityError
 try:
     import pyarrow as pa
 except ImportError:
-    raise ParityError("Reading parquet and Arrow files needs pyarrow. Run: pip install pyarrow") from None
+    raise ParityError(
+        "Reading parquet and Arrow files needs pyarrow. Install parity's clone with its [parquet] extra, "
+        "or run `pip install pyarrow` in parity's environment."
+    ) from None
 
 
 def read(path: Path, content: Path, roles: Roles) -> Iterator[Table]:
