@@ -48,6 +48,7 @@ ENGINE = {
     "llama_t07_hidden": (1, ["sampling"]),
     "llama_repeat11_post": (1, ["penalty"]),
     "distilgpt2_repeat": (1, ["penalty"]),
+    "pythia_repeat": (1, ["penalty"]),
     "distilgpt2_presence_t08": (1, ["temperature", "penalty"]),
     "gpt2_unshifted_labels": (1, ["unrelated"]),
     "llama_one_bad_shift": (1, ["rows", "shift"]),
@@ -96,6 +97,12 @@ def test_a_temperature_is_measured_when_the_tokens_were_drawn_from_the_trainers_
 @pytest.mark.parametrize("name", ["llama_repeat11_post", "distilgpt2_repeat"])
 def test_without_token_ids_a_penalty_borrows_no_other_cause(name):
     assert judge(*real(f"engine/{name}")) == (1, None)
+
+
+def test_made_up_token_ids_do_not_turn_truncation_into_a_penalty():
+    t, q, mask = real("top_p_top_k")
+    for ids in (np.indices(t.shape)[1], np.random.default_rng(0).integers(0, 50_000, t.shape)):
+        assert causes(run("logprobs", write("a.npz", named((t, q, mask)) | {"token_ids": ids}))) == ["truncation"]
 
 
 def test_a_missing_prompt_is_a_hint_until_the_gap_is_plainly_at_the_start():

@@ -32,7 +32,7 @@ _ROW_ADVICE = {
     "retokenised": "whether the completion is re-tokenised from text, as the gap starts within the row. "
     "Pass the sampler's token ids to the trainer",
     "packing": "packing, as only a few rows agree and the first is one of them: "
-    "attention and position ids must restart with each sequence",
+    "attention and position ids must restart with each sequence. If those have the longest prompts, left padding",
     "padding": "left padding, as only a few rows agree: if those are the longest prompts, the attention mask or "
     "position ids are missing. If they each start a pack, look at packing",
     "context": "whether the trainer scored those rows in another context: system prompt, chat template, "
@@ -157,10 +157,16 @@ def _temperature(cause: Cause) -> _Words:
 
 
 def _penalty(cause: Cause) -> _Words:
+    if "repeated_share" in cause.evidence:
+        evidence = f"the sampler loses mass, and only {cause.evidence['repeated_share']:.1%} of the tokens are repeats"
+    else:
+        evidence = (
+            f"the trainer is higher on {cause.evidence['repeated_rising']:.0%} of the tokens that their row has had "
+            f"before, and on {cause.evidence['new_rising']:.0%} of the new ones"
+        )
     return _Words(
         "a repetition, presence or frequency penalty in the sampler",
-        f"the trainer is higher on {cause.evidence['repeated_rising']:.0%} of the tokens that their row has had "
-        f"before, and on {cause.evidence['new_rising']:.0%} of the new ones",
+        evidence,
         "the sampler's penalties, including those that the model's generation_config.json sets: turn them off",
     )
 
