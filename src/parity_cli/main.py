@@ -19,6 +19,7 @@ COMMANDS = {
     "diff": "Compare two upstream revisions.",
     "history": "List the commits at which upstream's behaviour changed.",
     "targets": "List what an upstream revision offers to check.",
+    "step": "Check that a training step's gradient does not depend on the split.",
     "logprobs": "Check the trainer's logprobs against the sampler's.",
     "advantages": "Check that stored advantages are whitened per task.",
     "preflight": "Hold a run's config against a rules file.",

@@ -78,6 +78,17 @@ class LogprobLimits:
 
 
 @dataclass(frozen=True)
+class StepLimits:
+    """Limits on two runs of a training step. contracts.toml explains each."""
+
+    float32: float
+    half: float
+    negligible: float
+    inputs: float
+    unrelated: float
+
+
+@dataclass(frozen=True)
 class Contract:
     """Cells by (judgment, op class, dtype), and the changes to them by (judgment, op class, dtype, architecture)."""
 
@@ -91,6 +102,7 @@ class Contract:
     metrics: Cell
     logprobs: LogprobLimits
     whitening: Mapping[str, float]
+    step: StepLimits
 
     def cell(self, judgment: str, op_class: str, dtype: str, architecture: str | None = None) -> Cell:
         """Return a cell whatever its status, with any override for `architecture` merged over it."""

@@ -1,0 +1,69 @@
+"""`parity step`."""
+
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from parity_cli.contract import load_contract
+from parity_cli.files import write_whole
+from parity_cli.progress import progress
+from parity_cli.reports.model import Report
+from parity_cli.step.command import parse_command
+from parity_cli.step.report import ERROR_DATA, report
+from parity_cli.step.trial import Options, run_trial
+from parity_cli.verdict import VerdictCommand
+from parity_stubs.errors import ParityError
+
+MAX_RUNS = 64
+_LOGS = Path(".parity")
+
+
+@click.command("step", cls=VerdictCommand, error_data=ERROR_DATA)
+@click.option("--run", multiple=True, metavar="COMMAND", help="A training command. The first is the reference.")
+@click.option(
+    "--keep",
+    multiple=True,
+    type=click.Choice(["precision", "dropout", "sampling"], case_sensitive=False),
+    help="Do not force float32, turn off dropout, or replay `generate`.",
+)
+@click.option("--same-data", is_flag=True, help="Take it on trust that the runs train on the same data.")
+@click.option("--timeout", type=float, default=1800, metavar="SECONDS", help="For each run (default 1800).")
+@click.option(
+    "--logs", type=Path, default=_LOGS, metavar="DIR", help="Where a new folder of logs goes (default .parity)."
+)
+@click.option("--contract", default="default", metavar="NAME_OR_FILE", help="Where the limits come from.")
+def command(
+    run: Sequence[str], keep: Sequence[str], same_data: bool, timeout: float, logs: Path, contract: str
+) -> Report:
+    """Check that a training script gives one gradient, however its batch is split.
+
+    Each command runs up to its first optimizer step, and is stopped before a weight changes. For example:
+
+    \b
+      parity step --run 'python train.py --batch 16' \\
+                  --run 'python train.py --batch 4 --accumulate 4'
+    """
+    if not 2 <= len(run) <= MAX_RUNS:
+        raise ParityError(f"Give 2 to {MAX_RUNS} commands to compare, each in quotes after a --run. Found {len(run)}.")
+    if not timeout > 0:
+        raise ParityError(f"--timeout must be a positive number of seconds, not {timeout:g}.")
+    if os.name != "posix":
+        raise ParityError("parity step needs Linux or macOS. On Windows, run it under WSL.")
+    terms = load_contract(contract)
+    commands = [parse_command(text) for text in run]
+    options = Options(terms.step, keep, same_data, timeout, _new_folder(logs))
+    with progress() as show:
+        runs, error = run_trial(commands, options, show)
+    return report(runs, error, options, terms.name)
+
+
+def _new_folder(parent: Path) -> Path:
+    """Make a folder for this call alone, so that no log ever overwrites a file."""
+    if parent == _LOGS and not parent.exists():
+        write_whole(parent / ".gitignore", "*\n")
+    parent.mkdir(parents=True, exist_ok=True)
+    return parent / Path(tempfile.mkdtemp(prefix=time.strftime("step-%Y%m%d-%H%M%S-"), dir=parent)).name

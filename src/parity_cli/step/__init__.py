@@ -1,0 +1,1 @@
+"""`parity step`: launch -> capture -> comparable -> difference -> causes -> report. `trial` drives them."""

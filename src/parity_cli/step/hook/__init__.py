@@ -1,0 +1,28 @@
+"""The code that runs inside the user's training process. It needs Python 3.9 and torch 2.2, and nothing of parity.
+
+Each run gets a folder on its PYTHONPATH, which holds:
+
+    sitecustomize.py   starts the hook
+    _parity_hook/      a copy of this package
+    settings.json      what to change in this run
+    rank-N.json        what each rank captured, or why it could not
+    generated-N.jsonl  what `generate` returned on each rank, if this is the first run
+"""
+
+from __future__ import annotations
+
+import importlib
+import mmap
+from pathlib import Path
+
+from .patching import when_imported
+
+_marks: list[mmap.mmap] = []
+
+
+def start(folder: Path) -> None:
+    """Prepare for `import torch`, which most Python processes of a run never reach."""
+    # The command looks for this mapping to tell that a process is hooked. A fork keeps it, and an exec drops it.
+    with open(folder / "settings.json", "rb") as file:
+        _marks.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    when_imported("torch", lambda torch: importlib.import_module(".install", __name__).install(folder))

@@ -1,0 +1,150 @@
+"""Draws the runs of a training step as a report."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from parity_cli.reports.model import Block, Facts, Message, Report, Table
+from parity_cli.step.capture import Capture, unpack
+from parity_cli.step.causes import RANKS_DISAGREE, Cause
+from parity_cli.step.difference import Difference
+from parity_cli.step.trial import Options, Run
+
+ERROR_DATA: Mapping[str, Any] = {"runs": [], "changes": [], "scale_verified": False}
+_CHANGES = ("forced float32", "turned off dropout", "replayed generate")
+_TENSORS_SHOWN = 4
+_TENSORS_IN_JSON = 100
+
+
+def report(runs: Sequence[Run], error: str | None, options: Options, contract: str) -> Report:
+    captures = [run.capture for run in runs if run.capture]
+    differences = [run.difference for run in runs if run.difference]
+    changes = [change for change in _CHANGES if any(change in capture.notes for capture in captures)]
+    findings = [] if error else [finding for run in runs for finding in _findings(run, options)]
+    if not error and not findings and captures[0].in_16_bits:
+        error = _no_pass_in_16_bits(options)
+    is_unclipped = all(difference.is_unclipped for difference in differences)
+
+    facts = [
+        ("Changed", ", ".join(changes)),
+        ("Not checked", "" if error else "; ".join(_not_checked(captures, options))),
+        ("Logs", str(options.logs) if error or findings else ""),
+    ]
+    blocks: list[Block] = [_table(runs)] if captures else []
+    if captures and any(value for _, value in facts):
+        blocks.append(Facts([(label, value) for label, value in facts if value]))
+    return Report(
+        "step",
+        title="" if error else _title(captures[0], bool(findings)),
+        findings=findings,
+        warnings=[] if error else [Message(text) for text in _warnings(runs, is_unclipped or bool(findings))],
+        blocks=blocks,
+        data={
+            "contract": contract,
+            "runs": [_run_data(run) for run in runs],
+            "changes": changes,
+            "scale_verified": is_unclipped and not error,
+        },
+        error=error,
+    )
+
+
+def _title(first: Capture, failed: bool) -> str:
+    tensors = sum(tensor.stepped for tensor in first.tensors.values())
+    data = f", from {first.samples:,} {'sequences' if first.sequences else 'samples'}" if first.samples else ""
+    return f"{'MISMATCH' if failed else 'MATCH'}  the first step's gradient in {_count(tensors, 'tensor')}{data}"
+
+
+def _no_pass_in_16_bits(options: Options) -> str:
+    advice = (
+        "Leave out --keep precision to rerun in float32."
+        if "precision" in options.keep
+        else "The script makes 16-bit tensors that parity cannot widen. Switch it to float32."
+    )
+    return f"No fault over {options.limits.half:g}, but in 16 bits rounding hides any smaller one. {advice}"
+
+
+def _table(runs: Sequence[Run]) -> Table:
+    rows = []
+    for run in runs:
+        if run.capture is None:
+            continue
+        figures = ("", "")
+        if run.difference and run.number > 1:
+            figures = (f"{run.difference.error:.2g}", f"{run.difference.ratio:.4f}")
+        command = " ".join(run.command.text.split())
+        rows.append((str(run.number), *map(str, run.capture.layout), *figures, command))
+    header = ("run", "micro-batches", "ranks", "error", "norm ratio", "command")
+    return Table(header, rows, labels=len(header))
+
+
+def _findings(run: Run, options: Options) -> Iterator[Message]:
+    if run.between_ranks:
+        rank, difference = run.between_ranks
+        message = (
+            f"In run {run.number}, the gradient on rank {rank} differs from that on rank 0 by {difference.error:.2g}."
+        )
+        yield _finding(message, run, RANKS_DISAGREE, difference, options)
+    if run.cause and run.difference:
+        message = f"The gradient of run {run.number} differs from that of run 1 by {run.difference.error:.2g}."
+        if run.cause.kind == "not_finite":
+            message = f"The gradient of run {run.number} is not finite, though that of run 1 is."
+        yield _finding(message, run, run.cause, run.difference, options)
+
+
+def _finding(message: str, run: Run, cause: Cause, difference: Difference, options: Options) -> Message:
+    differing = [tensor for tensor in difference.tensors if not tensor.error <= options.limits.float32]
+    facts = []
+    if cause.kind in ("tensors", "ranks") and len(differing) < len(difference.tensors):
+        listed = ", ".join(f"{tensor.name} ({tensor.error:.2g})" for tensor in differing[:_TENSORS_SHOWN])
+        more = ", ..." if len(differing) > _TENSORS_SHOWN else ""
+        facts.append((f"Only in {len(differing):,} of {len(difference.tensors):,} tensors", listed + more))
+    facts.append(("Consistent with", cause.text))
+    data = {
+        "run": run.number,
+        "cause": cause.kind,
+        "explanation": cause.text,
+        "factor": difference.factor,
+        "tensors": [tensor.name for tensor in differing[:_TENSORS_IN_JSON]],
+    }
+    return Message(message, [Facts(facts)], data)
+
+
+def _not_checked(captures: Sequence[Capture], options: Options) -> Iterator[str]:
+    if len({capture.layout for capture in captures}) == 1:
+        yield "another split (all runs have as many micro-batches and ranks)"
+    if options.same_data or not captures[0].samples:
+        yield "that the runs had the same data"
+    stepped = [tensor for tensor in captures[0].tensors.values() if tensor.stepped and tensor.trainable]
+    if idle := sum(not (tensor.gradient and unpack(tensor.gradient).any()) for tensor in stepped):
+        yield f"{_count(idle, 'tensor')} whose gradient is 0 at this step"
+
+
+def _warnings(runs: Sequence[Run], is_scale_settled: bool) -> Iterator[str]:
+    if not is_scale_settled:
+        yield (
+            "The scale is not verified: no call to torch's clip_grad_norm_ came just before the step, "
+            "and any other clipping would hide a wrong factor."
+        )
+    tensors = [tensor for run in runs if run.capture for tensor in run.capture.tensors.values()]
+    if missed := sorted({tensor.name for tensor in tensors if tensor.trainable and not tensor.stepped}):
+        yield f"Not checked, as no optimizer stepped them: {_count(len(missed), 'trainable tensor')}, such as {missed[0]}."
+    for run in runs:
+        yield from run.doubts
+
+
+def _run_data(run: Run) -> dict[str, Any]:
+    capture, difference = run.capture, run.difference
+    return {
+        "command": run.command.text,
+        "log": run.log and str(run.log),
+        "micro_batches": capture and capture.micro_batches,
+        "ranks": capture and len(capture.ranks),
+        "samples": capture and capture.samples,
+        "bits": capture and (16 if capture.in_16_bits else 32),
+        "relative_error": difference and difference.error,
+        "norm_ratio": difference and difference.ratio,
+    }
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,63 @@
+"""Runs one command, and kills all that it started once stdin closes, which it does however parity ends.
+
+This is a program. It reads the job as a line of JSON, and prints the command's exit status if that ever comes.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+_TRACKER_SECONDS = 1.0
+
+
+def main() -> None:
+    job = json.loads(sys.stdin.readline())
+    if sys.platform == "linux":  # orphans become our children, even those in a session of their own, as torchrun's are
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        command = subprocess.Popen(
+            job["words"], env=job["env"], stdin=subprocess.DEVNULL, stdout=sys.stderr, start_new_session=True
+        )
+    except OSError as error:
+        print(f"Cannot start {job['words'][0]}: {error.strerror}.", file=sys.stderr)
+        print(127)
+        return
+    threading.Thread(target=lambda: os.write(1, b"%d\n" % command.wait()), daemon=True).start()
+    sys.stdin.read()
+    _kill_descendants()
+    with suppress(OSError):
+        os.killpg(command.pid, signal.SIGKILL)
+
+
+def _kill_descendants() -> None:
+    """Kill parents before children, so that no launcher lives to react. SIGTERM would make some trainers save."""
+    patience = time.monotonic() + _TRACKER_SECONDS
+    while True:
+        waiting = False
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1:
+                    continue
+                # multiprocessing's tracker frees the shared memory of the others, and then exits by itself.
+                if time.monotonic() > patience or "resource_tracker" not in " ".join(process.cmdline()):
+                    process.kill()
+                waiting = True
+        if not waiting:
+            break
+        time.sleep(0.005)
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+if __name__ == "__main__":
+    main()
