@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 _REPOSITORIES = {
-    name: os.environ.get(name) for name in ("PRIME_RL_REPO", "VERL_REPO", "RLINF_REPO", "NEMO_RL_REPO", "VERL_WHEELS")
+    name: os.environ.get(name)
+    for name in ("PRIME_RL_REPO", "VERL_REPO", "RLINF_REPO", "NEMO_RL_REPO", "VERL_WHEELS", "TRAINERS_VENV")
 }
 
 
@@ -54,6 +55,12 @@ def verl_wheels():
     """Return verl's wheels by version."""
     folder = _real("VERL_WHEELS", "a folder of verl's wheels (scripts/download_verl_wheels)")
     return {wheel.name.split("-")[1]: wheel for wheel in folder.glob("verl-*.whl")}
+
+
+@pytest.fixture(scope="session")
+def trainers_python():
+    """Return a Python that has transformers, TRL, accelerate and peft, and not parity."""
+    return _real("TRAINERS_VENV", "an environment with transformers and TRL (scripts/install_trainers)") / "bin/python"
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,10 @@ class Tensor(msgspec.Struct, frozen=True):
     gradient: bytes | None = None
     unclipped: bytes | None = None
 
+    @property
+    def has_gradient(self) -> bool:
+        return self.gradient is not None and bool(unpack(self.gradient).any())
+
 
 class Rank(msgspec.Struct, frozen=True):
     rank: int
@@ -84,6 +88,14 @@ class Capture:
     @property
     def features(self) -> list[float]:
         return [value for rank in self.ranks for value in rank.features]
+
+    @property
+    def rewards(self) -> Mapping[str, Sequence[float]]:
+        merged: dict[str, list[float]] = {}
+        for rank in self.ranks:
+            for key, rewards in rank.rewards.items():
+                merged.setdefault(key, []).extend(rewards)
+        return merged
 
     @property
     def samples(self) -> int:

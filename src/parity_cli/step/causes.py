@@ -17,6 +17,11 @@ class Cause:
     kind: str  # factor, weighting, tensors, direction, not_finite or ranks
     text: str
 
+    @property
+    def may_be_data(self) -> bool:
+        """Return whether other rewards or labels would look the same."""
+        return self.kind in ("weighting", "direction")
+
 
 RANKS_DISAGREE = Cause(
     "ranks", "the gradient is not reduced over the ranks: no DDP, a call that bypasses it, or no_sync on the last pass"

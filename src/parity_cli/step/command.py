@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from parity_stubs.errors import ParityError
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_SECRET = re.compile(r"((?:_TOKEN|_KEY|SECRET|PASSWORD)=)\S+")
 _SHELL_SYNTAX = re.compile(r"[|&;<>`$*~]")
 _NO_SHELL = "No shell reads a --run. If it needs one, write --run \"bash -c '...'\"."
 
 
 @dataclass(frozen=True)
 class Command:
+    """`text` is for reports, and hides the values of variables such as HF_TOKEN."""
+
     text: str
     words: Sequence[str]
     variables: Mapping[str, str]
@@ -27,10 +30,11 @@ class Command:
         return _NO_SHELL if _SHELL_SYNTAX.search(self.text) and not is_shell else ""
 
 
-def parse_command(text: str) -> Command:
+def parse_command(typed: str) -> Command:
     """Leading `NAME=value` words set variables, with or without `env`, so that PYTHONPATH can choose a version."""
+    text = _SECRET.sub(r"\1***", typed)
     try:
-        words = shlex.split(text.replace("\\\n", ""))
+        words = shlex.split(typed.replace("\\\n", ""))
     except ValueError as error:
         raise ParityError(f"Cannot split --run {text!r} into words: {str(error).lower()}.") from None
     if words[:1] == ["env"] and not any(word.startswith("-") for word in words[1:2]):

@@ -58,7 +58,7 @@ def data_mismatch(first: Capture, other: Capture, limits: StepLimits) -> str | N
 
 def signal_mismatch(first: Capture, other: Capture, limits: StepLimits) -> str | None:
     """Return a difference in what the loss holds the model against."""
-    ours, theirs = _rewards(first), _rewards(other)
+    ours, theirs = first.rewards, other.rewards
     shared = [key for key in ours if len(ours[key]) == len(theirs.get(key, ()))]
     rewards = [[value for key in shared for value in sorted(side[key])] for side in (ours, theirs)]
     if not _close(rewards[0], rewards[1], limits):
@@ -81,14 +81,6 @@ def _changed_weights(first: Mapping[str, Tensor], other: Mapping[str, Tensor], l
 def _close(first: Iterable[float], other: Iterable[float], limits: StepLimits) -> bool:
     a, b = np.fromiter(first, float), np.fromiter(other, float)
     return a.shape == b.shape and bool(np.linalg.norm(b - a) <= limits.inputs * np.linalg.norm(a))
-
-
-def _rewards(run: Capture) -> Mapping[str, Sequence[float]]:
-    merged: dict[str, list[float]] = {}
-    for rank in run.ranks:
-        for key, rewards in rank.rewards.items():
-            merged.setdefault(key, []).extend(rewards)
-    return merged
 
 
 def _same_sequences(first: Sequence[Tokens], other: Sequence[Tokens]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from parity_cli.reports.model import Block, Facts, Message, Report, Table
-from parity_cli.step.capture import Capture, unpack
+from parity_cli.step.capture import Capture
 from parity_cli.step.causes import RANKS_DISAGREE, Cause
 from parity_cli.step.difference import Difference
 from parity_cli.step.trial import Options, Run
@@ -23,10 +23,11 @@ def report(runs: Sequence[Run], error: str | None, options: Options, contract: s
     if not error and not findings and captures[0].in_16_bits:
         error = _no_pass_in_16_bits(options)
     is_unclipped = all(difference.is_unclipped for difference in differences)
+    may_be_data = any(run.cause and run.cause.may_be_data for run in runs)
 
     facts = [
         ("Changed", ", ".join(changes)),
-        ("Not checked", "" if error else "; ".join(_not_checked(captures, options))),
+        ("Not checked", "" if error else "; ".join(_not_checked(captures, options, may_be_data))),
         ("Logs", str(options.logs) if error or findings else ""),
     ]
     blocks: list[Block] = [_table(runs)] if captures else []
@@ -49,9 +50,13 @@ def report(runs: Sequence[Run], error: str | None, options: Options, contract: s
 
 
 def _title(first: Capture, failed: bool) -> str:
-    tensors = sum(tensor.stepped for tensor in first.tensors.values())
-    data = f", from {first.samples:,} {'sequences' if first.sequences else 'samples'}" if first.samples else ""
-    return f"{'MISMATCH' if failed else 'MATCH'}  the first step's gradient in {_count(tensors, 'tensor')}{data}"
+    stepped = [tensor for tensor in first.tensors.values() if tensor.stepped and tensor.trainable]
+    idle = sum(not tensor.has_gradient for tensor in stepped)
+    title = f"{'MISMATCH' if failed else 'MATCH'}  the first step's gradient"
+    if first.samples:
+        title += f" from {_count(first.samples, 'sequence' if first.sequences else 'sample')},"
+    title += f" in {_count(len(stepped), 'tensor')}"
+    return f"{title} (it is 0 in {idle:,}, which tests nothing)" if idle else title
 
 
 def _no_pass_in_16_bits(options: Options) -> str:
@@ -109,14 +114,13 @@ def _finding(message: str, run: Run, cause: Cause, difference: Difference, optio
     return Message(message, [Facts(facts)], data)
 
 
-def _not_checked(captures: Sequence[Capture], options: Options) -> Iterator[str]:
+def _not_checked(captures: Sequence[Capture], options: Options, may_be_data: bool) -> Iterator[str]:
     if len({capture.layout for capture in captures}) == 1:
         yield "another split (all runs have as many micro-batches and ranks)"
     if options.same_data or not captures[0].samples:
         yield "that the runs had the same data"
-    stepped = [tensor for tensor in captures[0].tensors.values() if tensor.stepped and tensor.trainable]
-    if idle := sum(not (tensor.gradient and unpack(tensor.gradient).any()) for tensor in stepped):
-        yield f"{_count(idle, 'tensor')} whose gradient is 0 at this step"
+    elif may_be_data:
+        yield f"that the commands give the same {'labels' if captures[0].rewards else 'labels and rewards'}"
 
 
 def _warnings(runs: Sequence[Run], is_scale_settled: bool) -> Iterator[str]:
@@ -127,7 +131,7 @@ def _warnings(runs: Sequence[Run], is_scale_settled: bool) -> Iterator[str]:
         )
     tensors = [tensor for run in runs if run.capture for tensor in run.capture.tensors.values()]
     if missed := sorted({tensor.name for tensor in tensors if tensor.trainable and not tensor.stepped}):
-        yield f"Not checked, as no optimizer stepped them: {_count(len(missed), 'trainable tensor')}, such as {missed[0]}."
+        yield f"Not checked: {_count(len(missed), 'trainable tensor')} that no optimizer stepped, such as {missed[0]}."
     for run in runs:
         yield from run.doubts
 

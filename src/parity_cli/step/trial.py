@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from parity_cli.progress import Progress
-from parity_cli.step.capture import Capture, unpack
+from parity_cli.step.capture import Capture
 from parity_cli.step.causes import Cause, explain
 from parity_cli.step.command import Command
 from parity_cli.step.comparable import data_mismatch, flaw, model_mismatch, signal_mismatch
@@ -79,12 +79,13 @@ class _Trial:
                 continue
             if capture.is_finite:
                 self._repeat(run, capture, reseed=False)
-            if abs(difference.cosine) < self.limits.unrelated and not self.options.same_data:
+            cause = explain(first, capture, difference, self.limits)
+            if cause.may_be_data and difference.cosine < self.limits.unrelated and not self.options.same_data:
                 raise ParityError(
                     f"The gradient of {capture.name} is unrelated to that of run 1 (cosine {difference.cosine:.2f}), "
-                    "so their rewards or labels probably differ. If you know that they do not, pass --same-data."
+                    "so their rewards or labels probably differ, or all cancel out. If not, pass --same-data."
                 )
-            run.cause = explain(first, capture, difference, self.limits)
+            run.cause = cause
 
     def _capture(self, run: Run) -> Capture:
         run.log = self.options.logs / f"run-{run.number}.log"
@@ -165,7 +166,7 @@ def _refuse(reason: str | None) -> None:
 def _unusable_reference(first: Capture) -> str | None:
     if not first.is_finite:
         return "The gradient of run 1 is not finite, so nothing can be held against it. Look for a division by zero."
-    if not any(unpack(tensor.gradient).any() for tensor in first.tensors.values() if tensor.gradient):
+    if not any(tensor.has_gradient for tensor in first.tensors.values()):
         return "The gradient of run 1 is 0, so any split would agree. Use a batch with labels, or with unequal rewards."
     return None
 

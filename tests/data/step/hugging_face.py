@@ -2,7 +2,7 @@
 
     hugging_face.py {trainer,grpo,dpo} MICRO_BATCH ACCUMULATION [NAME=VALUE]...
 
-The names are `model`, `lora`, or those of the trainer's config. This knows nothing of parity.
+The names are `model`, `lora`, `modulus` (of the reward), or those of the trainer's config.
 """
 
 import ast
@@ -17,7 +17,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 kind, micro_batch, accumulation, *pairs = sys.argv[1:]
 options = {name: ast.literal_eval(value) for name, value in (pair.split("=") for pair in pairs)}
 size = int(micro_batch) * int(accumulation) * int(os.environ.get("WORLD_SIZE", 1))
-words = "the a cat dog sat ran on in mat park big small red blue and then".split()
+modulus = options.pop("modulus", 7)
+words = ["the", "a", "cat", "dog", "sat", "ran", "on", "in", "mat", "park", "big", "small", "red", "and"]
 draw = random.Random(0)
 
 
@@ -77,8 +78,8 @@ else:
         trainer = trl.DPOTrainer(model, args=trl.DPOConfig(**settings), train_dataset=data, processing_class=tokenizer)
     else:
 
-        def reward(completions, **others):
-            return [float(sum(completion.encode()) % 7) for completion in completions]
+        def reward(prompts, completions, **others):
+            return [float(sum(completion.encode()) % modulus) for completion in completions]
 
         arguments = trl.GRPOConfig(**{"num_generations": 4, "max_completion_length": 12, **settings})
         # Before version 0.15, a batch was counted in prompts.

@@ -1,4 +1,4 @@
-"""The code that runs inside the user's training process. It needs Python 3.9 and torch 2.2, and nothing of parity.
+"""The code that runs inside the user's training process. It needs Python 3.9 and torch 2.3, and nothing of parity.
 
 Each run gets a folder on its PYTHONPATH, which holds:
 
@@ -11,18 +11,18 @@ Each run gets a folder on its PYTHONPATH, which holds:
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import mmap
 from pathlib import Path
 
 from .patching import when_imported
 
-_marks: list[mmap.mmap] = []
-
 
 def start(folder: Path) -> None:
     """Prepare for `import torch`, which most Python processes of a run never reach."""
     # The command looks for this mapping to tell that a process is hooked. A fork keeps it, and an exec drops it.
     with open(folder / "settings.json", "rb") as file:
-        _marks.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        mark = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(mark))  # it must outlast the interpreter's slow shutdown
     when_imported("torch", lambda torch: importlib.import_module(".install", __name__).install(folder))

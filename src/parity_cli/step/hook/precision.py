@@ -47,7 +47,7 @@ class Precision:
         torch.set_float32_matmul_precision("highest")
 
     def inspect_graph(self, losses: Iterable[torch.Tensor]) -> None:
-        """Note it if any value that the losses were computed from has 16 bits."""
+        """Note it if any value that the losses were computed from has 16 bits, or fewer."""
         pending: list[Any] = [loss.grad_fn for loss in losses]
         seen = {None}
         while pending and "16 bits" not in self.record.notes:
@@ -55,7 +55,7 @@ class Precision:
             if node in seen:
                 continue
             seen.add(node)
-            if any(value.dtype in _NARROW for value in node._input_metadata):
+            if any(value.dtype.is_floating_point and value.dtype.itemsize < 4 for value in node._input_metadata):
                 self.record.notes.add("16 bits")
             pending += [following for following, _ in node.next_functions]
 

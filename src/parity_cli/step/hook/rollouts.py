@@ -6,6 +6,7 @@ A completion is found by its unpadded prompt, and by how often the ranks togethe
 from __future__ import annotations
 
 import json
+import sys
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -54,7 +55,9 @@ class Rollouts:
 
     def _generate(self, original: Wrapper, model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         inputs: Any = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-        if self.generating or not _is_tokens(inputs):
+        as_dict = _setting(model, kwargs, "return_dict_in_generate")
+        has_scores = as_dict and any(_setting(model, kwargs, name) for name in ("output_scores", "output_logits"))
+        if self.generating or has_scores or not _is_tokens(inputs):
             return original(model, *args, **kwargs)
         self.randomness.start()
         with self.record.guarded():
@@ -62,7 +65,10 @@ class Rollouts:
             copies = _setting(model, kwargs, "num_return_sequences") or 1
             if self.first_run and (completions := self._claim([one for one in prompts for _ in range(copies)])):
                 self.record.notes.add("replayed generate")
-                return _joined(inputs.repeat_interleave(copies, 0), completions)
+                tokens = _joined(inputs.repeat_interleave(copies, 0), completions)
+                if as_dict:
+                    return sys.modules["transformers.generation.utils"].GenerateDecoderOnlyOutput(sequences=tokens)
+                return tokens
 
         self.generating = True
         try:
@@ -70,9 +76,10 @@ class Rollouts:
                 output = original(model, *args, **kwargs)
         finally:
             self.generating = False
-        if not self.first_run and _is_tokens(output) and len(output) == copies * len(inputs):
+        tokens = output.sequences if as_dict else output
+        if not self.first_run and _is_tokens(tokens) and len(tokens) == copies * len(inputs):
             with self.record.guarded():
-                completions = _split(model, kwargs, inputs.repeat_interleave(copies, 0), output)
+                completions = _split(model, kwargs, inputs.repeat_interleave(copies, 0), tokens)
                 self._write([(prompts[row // copies], one) for row, one in enumerate(completions)])
         return output
 
