@@ -85,7 +85,7 @@ class StepLimits:
     half: float
     negligible: float
     inputs: float
-    unrelated: float
+    min_cosine: float
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def command(
         raise ParityError("parity step needs Linux or macOS. On Windows, run it under WSL.")
     terms = load_contract(contract)
     commands = [parse_command(text) for text in run]
-    options = Options(terms.step, keep, same_data, timeout, _new_folder(logs))
+    options = Options(terms.step, keep, same_data, timeout, _new_folder(logs.expanduser()))
     with progress() as show:
         runs, error = run_trial(commands, options, show)
     return report(runs, error, options, terms.name)

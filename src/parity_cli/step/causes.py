@@ -14,7 +14,7 @@ _ROUGHLY = 0.1
 
 @dataclass(frozen=True)
 class Cause:
-    kind: str  # factor, weighting, tensors, direction, not_finite or ranks
+    kind: str  # factor, weighting, tensors, clipping, direction, not_finite or ranks
     text: str
 
     @property
@@ -35,13 +35,13 @@ def explain(first: Capture, other: Capture, difference: Difference, limits: Step
     judged = [tensor for tensor in difference.tensors if not tensor.is_negligible]
     if not first.in_16_bits and any(tensor.error <= noise / 10 for tensor in judged):
         return Cause("tensors", "a term that only these tensors get, such as a penalty added once for each micro-batch")
+    if "changed after clipping" in first.notes | other.notes:
+        return Cause("clipping", "clipping before the gradient is complete: on each micro-batch, or on each rank")
 
     if difference.remainder <= noise:
         named = "; or ".join(_miscounts(first, other, difference.factor, noise))
         guess = named or "another denominator or coefficient in the loss"
         return Cause("factor", f"{guess} (the whole gradient is {difference.factor:.4g} times as large)")
-    if "changed after clipping" in first.notes | other.notes:
-        return Cause("weighting", "clipping before the gradient is complete: on each micro-batch, or on each rank")
     if first.layout == other.layout:
         return Cause("direction", "another loss, or other weights for the samples (the direction differs too)")
     weighting = (

@@ -84,21 +84,18 @@ def _close(first: Iterable[float], other: Iterable[float], limits: StepLimits) -
 
 
 def _same_sequences(first: Sequence[Tokens], other: Sequence[Tokens]) -> bool:
-    """Padding that no attention mask marks is taken to be one of the commonest last tokens."""
+    """Padding that no attention mask marks is taken to be one of the commonest tokens at the rows' ends."""
     if _pair_up(first, other):
         return True
-    commonest = Counter(tokens[-1] for tokens in (*first, *other)).most_common(2)
-    return any(_pair_up(_stripped(first, padding), _stripped(other, padding)) for padding, _ in commonest)
+    ends = Counter(token for tokens in (*first, *other) for token in (tokens[0], tokens[-1]))
+    return any(
+        _pair_up([_stripped(row, padding) for row in first], [_stripped(row, padding) for row in other])
+        for padding, _ in ends.most_common(3)
+    )
 
 
-def _stripped(sequences: Sequence[Tokens], padding: int) -> list[Tokens]:
-    stripped = []
-    for tokens in sequences:
-        length = len(tokens)
-        while length and tokens[length - 1] == padding:
-            length -= 1
-        stripped.append(tokens[:length])
-    return stripped
+def _stripped(tokens: Tokens, padding: int) -> Tokens:
+    return tuple(token for token in tokens if token != padding)
 
 
 def _pair_up(first: Sequence[Tokens], other: Sequence[Tokens]) -> bool:

@@ -80,7 +80,7 @@ class _Trial:
             if capture.is_finite:
                 self._repeat(run, capture, reseed=False)
             cause = explain(first, capture, difference, self.limits)
-            if cause.may_be_data and difference.cosine < self.limits.unrelated and not self.options.same_data:
+            if cause.may_be_data and difference.cosine < self.limits.min_cosine and not self.options.same_data:
                 raise ParityError(
                     f"The gradient of {capture.name} is unrelated to that of run 1 (cosine {difference.cosine:.2f}), "
                     "so their rewards or labels probably differ, or all cancel out. If not, pass --same-data."

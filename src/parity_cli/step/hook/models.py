@@ -27,7 +27,7 @@ def owners(tensors: Sequence[torch.Tensor]) -> list[torch.nn.Module]:
     modules = [module for module in modules if "_modules" in vars(module)]
     children = {id(child) for module in modules for child in module._modules.values()}
     roots = [(root, {id(tensor) for tensor in root.parameters()}) for root in modules if id(root) not in children]
-    roots.sort(key=lambda pair: -len(pair[1]))
+    roots.sort(key=lambda pair: (-len(pair[1]), type(pair[0]).__name__))
     found = {}
     for tensor in tensors:
         root = next((root for root, held in roots if id(tensor) in held), None)

@@ -47,7 +47,7 @@ def find_samples(arguments: Mapping[str, Any]) -> Samples:
     # What has a history is the output of another module, and no data.
     if inputs is None or inputs.grad_fn is not None or inputs.ndim == 0 or inputs.numel() == 0:
         return Samples([], [])
-    if inputs.layout != torch.strided or inputs.is_nested or hasattr(inputs, "full_tensor"):
+    if inputs.layout != torch.strided or inputs.is_nested or inputs.is_meta or hasattr(inputs, "full_tensor"):
         return Samples([], [])
     is_packed = any(name in tensors for name in ("position_ids", *_BOUNDARIES))
     if inputs.dtype in (torch.int32, torch.int64) and (inputs.ndim == 2 or (inputs.ndim == 1 and is_packed)):

@@ -46,6 +46,8 @@ def encode(values: Float[torch.Tensor, " count"]) -> str:
 
 def _elements(tensor: Shaped[torch.Tensor, "..."]) -> Shaped[torch.Tensor, " elements"]:
     tensor = tensor.detach()
+    if tensor.is_meta:  # offloaded, or a placeholder
+        return torch.zeros(1, device="cpu")
     if hasattr(tensor, "full_tensor"):
         # Offloaded shards go back to the mesh's device, since NCCL cannot gather on the CPU.
         tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
