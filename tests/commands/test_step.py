@@ -97,6 +97,7 @@ def test_rollouts_are_replayed_across_ranks_that_share_a_prompt():
         pytest.param("2x4", "mean_of_means no_mask dropout bfloat16", "weighting", "mean of means", None, marks=slow),
         pytest.param("2x4", "undivided two_optimizers", "factor", "not divided", 4, marks=slow),
         pytest.param("2x4", "clip_each", "clipping", "clipping before the gradient is complete", None, marks=slow),
+        pytest.param("2x4", "left_padding no_mask", "padding", "no attention_mask", None, marks=slow),
         pytest.param("4x1x2", "no_reduction", "ranks", "not reduced over the ranks", None, marks=slow),
     ],
 )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from parity_cli.step.capture import Capture
+from parity_cli.step.comparable import differ_in_left_padding
 from parity_cli.step.difference import Difference
 from parity_harness.contract.model import StepLimits
 
@@ -14,7 +15,7 @@ _ROUGHLY = 0.1
 
 @dataclass(frozen=True)
 class Cause:
-    kind: str  # factor, weighting, tensors, clipping, direction, not_finite or ranks
+    kind: str  # factor, weighting, tensors, clipping, padding, direction, not_finite or ranks
     text: str
 
     @property
@@ -42,6 +43,8 @@ def explain(first: Capture, other: Capture, difference: Difference, limits: Step
         named = "; or ".join(_miscounts(first, other, difference.factor, noise))
         guess = named or "another denominator or coefficient in the loss"
         return Cause("factor", f"{guess} (the whole gradient is {difference.factor:.4g} times as large)")
+    if differ_in_left_padding(first, other):
+        return Cause("padding", "left padding that the model attends to, since it gets no attention_mask")
     if first.layout == other.layout:
         return Cause("direction", "another loss, or other weights for the samples (the direction differs too)")
     weighting = (

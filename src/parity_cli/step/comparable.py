@@ -56,6 +56,12 @@ def data_mismatch(first: Capture, other: Capture, limits: StepLimits) -> str | N
     )
 
 
+def differ_in_left_padding(first: Capture, other: Capture) -> bool:
+    """Return whether the same sequences reach the model with other tokens in front of them."""
+    starts = [Counter(tokens[0] for tokens in run.sequences) for run in (first, other)]
+    return starts[0] != starts[1] and _same_sequences(first.sequences, other.sequences)
+
+
 def signal_mismatch(first: Capture, other: Capture, limits: StepLimits) -> str | None:
     """Return a difference in what the loss holds the model against."""
     ours, theirs = first.rewards, other.rewards

@@ -2,7 +2,7 @@
 
     hugging_face.py {trainer,grpo,dpo} MICRO_BATCH ACCUMULATION [NAME=VALUE]...
 
-The names are `model`, `lora`, `modulus` (of the reward), or those of the trainer's config.
+The names are `model`, `lora`, `length` (of every text), `modulus` (of the reward), or those of the trainer's config.
 """
 
 import ast
@@ -17,13 +17,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 kind, micro_batch, accumulation, *pairs = sys.argv[1:]
 options = {name: ast.literal_eval(value) for name, value in (pair.split("=") for pair in pairs)}
 size = int(micro_batch) * int(accumulation) * int(os.environ.get("WORLD_SIZE", 1))
+length = options.pop("length", None)
 modulus = options.pop("modulus", 7)
 words = ["the", "a", "cat", "dog", "sat", "ran", "on", "in", "mat", "park", "big", "small", "red", "and"]
 draw = random.Random(0)
 
 
 def text():
-    return " ".join(draw.choices(words, k=draw.randint(2, 24)))
+    return " ".join(draw.choices(words, k=length or draw.randint(2, 24)))
 
 
 torch.manual_seed(0)

@@ -149,6 +149,8 @@ if "evaluate" in on:
 
 def backward(indices):
     tokens = nn.utils.rnn.pad_sequence([data[index] for index in indices], batch_first=True)
+    if "left_padding" in on:
+        tokens = torch.stack([row.roll(int((row == 0).sum())) for row in tokens])
     inputs, targets = tokens[:, :-1], tokens[:, 1:]
     mask = None if "no_mask" in on else inputs != 0
     with torch.autocast("cpu", enabled="autocast" in on):
