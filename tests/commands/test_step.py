@@ -108,7 +108,7 @@ def test_a_fault_fails_with_its_cause(layout, fault, cause, words, factor):
     assert words in finding["explanation"]
     if factor:
         assert run.json["runs"][1]["norm_ratio"] == pytest.approx(factor, rel=1e-5)
-        assert run.json["runs"][1]["relative_error"] == pytest.approx(abs(factor - 1), rel=0.15)
+        assert run.json["runs"][1]["relative_error"] == pytest.approx(abs(factor - 1), rel=1e-4)
 
 
 @slow
@@ -186,6 +186,13 @@ def test_an_optimizer_that_never_steps_is_reported_and_no_checkpoint_is_written(
     run = toy("8x1", "2x4", on="one_never_steps", flags=["--strict"])
     assert (run.code, run.json["findings"]) == (1, [])
     assert "7 trainable tensors" in run.json["warnings"][0]["message"]
+
+
+@slow
+def test_equal_gradients_from_inputs_that_look_different_pass_with_a_warning():
+    run = toy("8x1", "2x4", on="no_mask odd_padding")
+    assert_passes(run)
+    assert "look unlike" in run.json["warnings"][0]["message"]
 
 
 @slow

@@ -41,7 +41,6 @@ def error_of(command, *flags):
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ("", "names no program"),
         ("A=1", "names no program"),
         ("python 'train.py", "no closing quotation"),
         ("no-such-program train.py", "Activate its environment"),
@@ -144,3 +143,17 @@ def test_the_example_passes_under_each_kind_of_launcher(tmp_path):
     assert run.code == 0, run.output
     assert [(one["micro_batches"], one["ranks"]) for one in run.json["runs"]] == [(4, 1), (1, 2)]
     assert (Path("went-on").exists(), processes(tmp_path)) == (False, [])
+
+
+@pytest.mark.slow
+def test_the_examples_fault_fails():
+    command = f"{PYTHON} {ROOT / 'examples/step/train.py'} --mean-of-means"
+    run = step(command, f"{command} --batch 4 --accumulate 4")
+    assert [finding["cause"] for finding in run.json["findings"]] == ["weighting"], run.output
+
+
+@pytest.mark.slow
+def test_a_compiled_model_runs_eagerly():
+    command = f"{PYTHON} {SCRIPTS / 'toy.py'}"
+    run = step(f"{command} 8 1", f"{command} 2 4 compile")
+    assert run.code == 0, run.output

@@ -37,16 +37,18 @@ def measure(
     """Compare the tensors that both hold. A gradient that one side lacks counts as 0."""
     pairs = [(one, other[name]) for name, one in reference.items() if name in other]
     pairs = [(one, two) for one, two in pairs if one.gradient or two.gradient]
-    sketches = np.array([_sketches(one, two) for one, two in pairs])
-    if not pairs:
+    if not pairs:  # two ranks that each step their own tensors
         return Difference(0.0, 1.0, 1.0, 1.0, 0.0, [], is_unclipped=True, differs=False)
+    sketches = np.array([_sketches(one, two) for one, two in pairs])
     norms_a, norms_b = sketches[:, 0, 0], sketches[:, 1, 0]
     a, b = sketches[:, 0, 1:], sketches[:, 1, 1:]
     models = np.array([one.model for one, _ in pairs])
 
     with np.errstate(all="ignore"):
-        # The norms are exact, and no two tensors are nearer than their norms are.
-        gaps = np.maximum(np.linalg.norm(b - a, axis=1), np.abs(norms_b - norms_a))
+        # The norms are exact, so only the part of b - a that lies across a is left to the sketch's estimate.
+        along = np.nan_to_num((a * (b - a)).sum(1) / (a * a).sum(1))
+        across = np.linalg.norm(b - a - along[:, None] * a, axis=1)
+        gaps = np.maximum(np.hypot(along * norms_a, across), np.abs(norms_b - norms_a))
         floors = limits.negligible * np.sqrt(np.bincount(models, norms_a**2))[models]
         errors = np.where(gaps == 0, 0.0, gaps / np.maximum(norms_a, floors))
         error = float(np.linalg.norm(gaps) / np.linalg.norm(norms_a)) if gaps.any() else 0.0

@@ -100,7 +100,7 @@ elif ranks > 1 and not on & {"no_reduction", "weights_by_rank"}:
 if "compile" in on:
     model = torch.compile(model)
 reference = Model().requires_grad_(False)
-reference.head.weight += "other_reference" in on
+reference.head.weight *= 2 if "other_reference" in on else 1
 
 tensors = list(model.parameters())[:: -1 if "reversed" in on else 1]
 if on & {"two_optimizers", "one_never_steps"}:
@@ -122,7 +122,7 @@ if "warm_up" in on:
     optimizers[0].step()
 scaler = torch.amp.GradScaler("cpu", 2.0**127 if "overflow" in on else 1024.0, enabled="scaler" in on)
 
-draw = torch.Generator().manual_seed(1 if "other_data" in on else 0)
+draw = torch.Generator().manual_seed(0)
 size = micro_batch * accumulation * ranks
 data = [torch.randint(1, 20, (2 + 5 * index % 13,), generator=draw) for index in range(size)]
 rewards = torch.ones(size)
@@ -153,6 +153,8 @@ def backward(indices):
         tokens = torch.stack([row.roll(int((row == 0).sum())) for row in tokens])
     inputs, targets = tokens[:, :-1], tokens[:, 1:]
     mask = None if "no_mask" in on else inputs != 0
+    if "odd_padding" in on:
+        inputs = torch.where(inputs == 0, torch.arange(inputs.shape[1]), inputs)
     with torch.autocast("cpu", enabled="autocast" in on):
         logits = checkpoint(model, inputs, mask, use_reentrant=False) if "checkpoint" in on else model(inputs, mask)
     losses = functional.cross_entropy(logits.float().mT, targets, ignore_index=0, reduction="none")
