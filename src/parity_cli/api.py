@@ -32,9 +32,10 @@ class Result:
 def check(adapter: str | Callable[..., Any] | None = None, **settings: Any) -> Result:
     """Run `parity check`. Keywords are the settings of `[tool.parity]`, such as `upstream_rev`, and beat those.
 
-    `adapter` is a spec, or a function at the top level of a module. Raises `ParityError` if nothing can be said.
+    `adapter` and `reference` are specs, or functions at the top level of a module.
+    Raises `ParityError` if nothing can be said.
     """
-    if "parity_harness.worker" in sys.modules:  # each worker would start another, without end
+    if "parity_harness.sides.server" in sys.modules:  # each worker would start another, without end
         raise ParityError(
             "The adapter's file runs a check as it is imported. Put that call in a test, or under "
             '`if __name__ == "__main__":`.'
@@ -42,11 +43,13 @@ def check(adapter: str | Callable[..., Any] | None = None, **settings: Any) -> R
     given = {name: _plain(value) for name, value in settings.items()}
     given |= {name: [given[name]] for name in ("batch", "dtype") if isinstance(given.get(name), str)}
     repo, only = given.pop("upstream_repo", None), given.pop("only", None)
-    report = with_notices(lambda: run_checks(load_settings({**given, "adapter": _spec(adapter)}, only), repo))
+    specs = {"adapter": _spec(adapter), "reference": _spec(given.get("reference"))}
+    is_verbose = given.pop("verbose", False)
+    report = with_notices(lambda: run_checks(load_settings(given | specs, only), repo))
     if report.error is not None:
         raise ParityError(report.error)
     text = io.StringIO()
-    terminal.show(report, text)
+    terminal.show(report.in_full() if is_verbose else report, text)
     return Result(report.verdict, json.as_dict(report), text.getvalue())
 
 

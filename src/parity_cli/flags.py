@@ -1,5 +1,6 @@
 """The flags that several commands share. One that writes a file takes a type from `outputs`, which guards it."""
 
+import re
 import tomllib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -30,17 +31,27 @@ live_upstream = together(
     click.option("--upstream-path", metavar="DIR_OR_WHEEL", help="A working tree as it is, or a wheel."),
 )
 recording = click.option("--recording", metavar="FILE", help="Upstream's answers, as saved by `parity record`.")
-target = click.option("--target", metavar="NAME", help="What to compare (default prime-rl:default). See `targets`.")
+target = click.option("--target", metavar="NAME", help="What `targets` lists, or FILE:FUNCTION of upstream.")
 adapter = together(
     click.option("--adapter", metavar="SPEC", help="package.module:function or path/to/file.py:function."),
     click.option("--adapter-root", metavar="DIR", help="Where to look for the adapter first."),
 )
+reference = together(
+    click.option("--reference", metavar="SPEC", help="Compare with another function of yours."),
+    click.option("--reference-rev", metavar="REV", help="Compare with a commit of your own repository."),
+)
+input_role = click.option("--input", multiple=True, metavar="NAME=ROLE", help="Say what an array is, such as mask.")
+mapping = together(
+    click.option("--map", multiple=True, metavar="NAME=OTHER", help="The adapter's NAME is the reference's OTHER."),
+    input_role,
+)
+gradient_only = click.option("--gradient-only", is_flag=True, help="Pass if gradients agree on ordinary batches.")
 only = click.option("--only", metavar="NAME", help="Use one of the checks that [tool.parity] lists.")
 per_task = click.option("--per-task", is_flag=True, help="Run upstream on each task's rows alone.")
 trainer_config = click.option(
     "--trainer-config", multiple=True, metavar="FILE", help="Take the adapter and kwargs from prime-rl's config files."
 )
-set_option = click.option("--set", multiple=True, metavar="OPTION=VALUE", help="Fix an option for both sides.")
+set_option = click.option("--set", multiple=True, metavar="OPTION=VALUE", help="Fix an option, to a value or a list.")
 sweep_size = together(
     click.option("--dtype", multiple=True, metavar="DTYPE", help="Also sweep this optional dtype: float16."),
     click.option("--seeds", type=int, metavar="N", help="Seeds for each regime (default 12)."),
@@ -76,7 +87,9 @@ def options(values: Sequence[str]) -> dict[str, Any]:
 
 
 def option_value(text: str) -> Any:
-    """Read a value as a number, as TOML would, or else as the string that was typed."""
+    """Read a value as a number, as TOML would, as a list of numbers, or else as the string that was typed."""
+    if re.fullmatch(r"[-+.\deE]+(\s*,\s*[-+.\deE]+)+", text):
+        return [option_value(part.strip()) for part in text.split(",")]
     for parse in (int, float, lambda text: tomllib.loads(f"value = {text}")["value"]):
         try:
             return parse(text)

@@ -21,6 +21,7 @@ VERSION = 1
 MAX_SEEDS = 100_000
 MAX_SECONDS = 7 * 24 * 3600
 
+REFERENCES = ("reference", "reference_rev")
 SOURCES = ("upstream_rev", "upstream_path", "recording")
 # The settings that hold paths, those that name a function, and those that are a path if they match the pattern.
 _PATHS = ("upstream_path", "recording", "adapter_root", "trainer_config", "batch")
@@ -40,12 +41,13 @@ DEFAULT_TARGET = _NotGiven("prime-rl:default")
 
 
 class WaiverSetting(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A range of an input, of `log_ratio` or of an option, in which the adapter differs on purpose."""
+    """A range of a quantity, or one or more values of an option, in which the adapter differs on purpose."""
 
     quantity: str
     reason: Text
     min: float = -math.inf
     max: float = math.inf
+    value: str | bool | float | list[str | bool | float] | None = None
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
@@ -54,12 +56,17 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     name: Text | None = None
     adapter: Text | None = None
     adapter_root: Text | None = None
+    reference: Text | None = None
+    reference_rev: Text | None = None
     target: Text = DEFAULT_TARGET
     upstream_rev: Text | None = None
     upstream_repo: Text | None = None
     upstream_path: Text | None = None
     recording: Text | None = None
     set: dict[str, Any] = {}
+    map: dict[str, Text] = {}
+    input: dict[str, Text] = {}
+    gradient_only: bool = False
     trainer_config: tuple[Text, ...] = ()
     batch: tuple[Text, ...] = ()
     field: dict[str, str] = {}
@@ -73,6 +80,10 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     memory_limit: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 8.0
     strict: bool = False
     waivers: tuple[WaiverSetting, ...] = ()
+
+    @property
+    def has_own_reference(self) -> bool:
+        return self.reference is not None or self.reference_rev is not None
 
 
 KEYS = (*Settings.__struct_encode_fields__, "checks")
@@ -121,6 +132,10 @@ def _overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
     merged = {key: value for key, value in base.items() if key not in SOURCES or over.keys().isdisjoint(SOURCES)}
     if "trainer_config" in over:  # it names an adapter, which beats one from a lower level
         merged.pop("adapter", None)
+    if "recording" in over:
+        merged = {key: value for key, value in merged.items() if key not in REFERENCES}
+    if not over.keys().isdisjoint(REFERENCES):
+        merged.pop("recording", None)
     for key, value in over.items():
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = {**merged[key], **value} if both_tables else value
@@ -135,6 +150,8 @@ def _convert(check: Mapping[str, Any], where: str) -> Settings:
         raise ParityError(f"Unknown setting {unknown[0]!r} in {where}. {suggest(unknown[0], KEYS)}")
     if len(sources := [key.replace("_", "-") for key in SOURCES if key in check]) > 1:
         raise ParityError(f"Found both {sources[0]} and {sources[1]} in {where}. Give one upstream.")
+    if "recording" in check and not check.keys().isdisjoint(REFERENCES):
+        raise ParityError(f"Found both a recording and a reference in {where}. Give one.")
     try:
         return msgspec.convert(dashed, Settings)
     except msgspec.ValidationError as error:
@@ -164,6 +181,9 @@ def _anchored(check: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 def _with_flags(check: Mapping[str, Any], given: Mapping[str, Any], folder: Path) -> Settings:
     """Lay the flags over one check of the file in `folder`."""
     default_root = {} if folder == Path.cwd() else {"adapter_root": str(folder)}
+    if check.keys().isdisjoint(REFERENCES) and not given.keys().isdisjoint(REFERENCES):
+        # These say how the adapter differs from upstream, which is not what it is now compared with.
+        check = {key: value for key, value in check.items() if key not in ("waivers", "map", "gradient_only")}
     merged = default_root | _overlay(check, given)
     settings = from_flags(merged)
     if "field" in given and not settings.batch:

@@ -40,7 +40,11 @@ class VerdictCommand(Command):
     def __init__(self, *args: Any, error_data: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.error_data = error_data or {}
-        self.params += [click.Option(["--strict"], is_flag=True, help="Fail on warnings too."), *_REPORT_FLAGS]
+        self.params += [
+            click.Option(["-v", "--verbose"], is_flag=True, help="Also print the details that the other reports hold."),
+            click.Option(["--strict"], is_flag=True, help="Fail on warnings too."),
+            *_REPORT_FLAGS,
+        ]
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         reports, problems = _guarded(self.params, args)
@@ -54,13 +58,14 @@ class VerdictCommand(Command):
         return rest
 
     def invoke(self, ctx: click.Context) -> int:
-        own = {name: value for name, value in ctx.params.items() if name not in {"strict", *_FORMATS}}
+        own = {name: value for name, value in ctx.params.items() if name not in {"strict", "verbose", *_FORMATS}}
         reports = ctx.meta["reports"]
         run: Callable[..., Report] = self.callback  # type: ignore[assignment]
         # Whatever goes wrong, while reporting too, is published: no PASS may stay in those files.
         try:
             _replace_earlier(reports, self._error("This run has not finished, or was killed."))
             report = with_notices(lambda: run(**own))
+            report = report.in_full() if ctx.params["verbose"] else report
             return self._publish(replace(report, strict=report.strict or ctx.params["strict"]), reports)
         except (KeyboardInterrupt, click.Abort):
             with suppress(OSError):  # after SIGHUP there is no terminal

@@ -1,4 +1,4 @@
-"""Runs the worker: a fresh interpreter in a session of its own, with closed stdin, one thread and a time limit."""
+"""Runs the worker, which forks the sides: a fresh interpreter in a session of its own, with a time limit."""
 
 from __future__ import annotations
 
@@ -13,21 +13,23 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from multiprocessing.connection import Connection
+from typing import Any
 
 import parity_harness
 import parity_stubs
 from parity_cli.outputs import write_log
 from parity_cli.progress import Progress, progress
 from parity_cli.reports.safe_text import redact
-from parity_harness.channel import Channel, Stopped, ending
+from parity_harness.sides.channel import Stopped, ending, send
 from parity_stubs.errors import ParityError
 
-if TYPE_CHECKING:
-    from parity_harness.request import Request
-
 DEFAULT_SECONDS = 300.0
-_LOG_BLOCK, _LOG_BLOCKS, _LOG_LINES_SHOWN = 4096, 256, 5
+# How long the worker may take to end one side.
+_PATIENCE_SECONDS = 30.0
+_LOG_BLOCK = 4096
+_LOG_BLOCKS = 256
+_LOG_LINES_SHOWN = 5
 _ENVIRONMENT = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
     # glibc would hand each long case's memory back to the system, and fault it in again for the next operation.
@@ -48,8 +50,8 @@ for name, file in zip(("parity_stubs", "parity_harness"), sys.argv[1:3]):
     spec = spec_from_file_location(name, file)
     sys.modules[name] = module_from_spec(spec)
     spec.loader.exec_module(sys.modules[name])
-from parity_harness.worker import main
-main(int(sys.argv[3]), int(sys.argv[4]))
+from parity_harness.sides.forkserver import main
+main(int(sys.argv[3]))
 """
 
 
@@ -62,57 +64,72 @@ class Worker:
         executable = shutil.which(os.path.expanduser(python)) if python else sys.executable
         if executable is None:
             raise ParityError(f"--python {python} is not a program. Give an interpreter, such as .venv/bin/python.")
-        ours, theirs = socket.socketpair()
-        lifeline, self._held = os.pipe()
-        descriptors = (theirs.detach(), lifeline)
+        self._socket, theirs = socket.socketpair()
+        self._control = Connection(os.dup(self._socket.fileno()))
         try:
             self._process = subprocess.Popen(
-                [executable, "-c", _BOOTSTRAP, parity_stubs.__file__, parity_harness.__file__, *map(str, descriptors)],
+                [executable, "-c", _BOOTSTRAP, parity_stubs.__file__, parity_harness.__file__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=descriptors,
+                pass_fds=[theirs.fileno()],
                 env=os.environ | _ENVIRONMENT,
                 start_new_session=True,
             )
         except OSError as error:
             raise ParityError(f"Cannot start {executable}: {error.strerror}.") from None
         finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
-        self._channel, self.show = Channel(ours), show
+            theirs.close()
+        self._progress = show
+        self._is_ready = False
         self._log: deque[bytes] = deque(maxlen=_LOG_BLOCKS)
         self._drain = threading.Thread(target=self._keep_log, daemon=True)
         self._drain.start()
+        self.begin(DEFAULT_SECONDS)
 
-    def ask(self, request: Request, seconds: float, what: str = "") -> Any:
-        """Return the complete result of a request. Anything less is an error."""
-        from parity_harness.result import Progress as Update
+    def begin(self, seconds: float, job: str = "") -> None:
+        """Start the time limit afresh. `job`, if given, is shown in place of the engine's own progress."""
+        self._seconds = seconds
+        self._deadline = time.monotonic() + seconds
+        self._job = job
 
-        deadline = time.monotonic() + seconds
+    def start(self) -> tuple[int, Connection]:
+        if not self._is_ready:
+            self._reply()
+            self._is_ready = True
+        ours, theirs = socket.socketpair()
+        with theirs, suppress(OSError):  # it has died, which the reply reports
+            send(self._control, None)
+            socket.send_fds(self._socket, [b"\0"], [theirs.fileno()])
+        connection = Connection(ours.detach())
+        return self._reply(), connection
+
+    def stop(self, pid: int) -> int:
+        with suppress(OSError, EOFError):
+            send(self._control, pid)
+            if self._control.poll(_PATIENCE_SECONDS):
+                return int(self._control.recv())
+        self.close()
+        return self._process.returncode
+
+    def receive(self, connection: Connection) -> Any:
+        remaining = self._deadline - time.monotonic()
+        if remaining <= 0 or not connection.poll(remaining):
+            raise self.stopped(f"No result after {self._seconds:g} s. Look for a blocking call, or raise --timeout.")
         try:
-            self._channel.socket.settimeout(seconds)
-            with suppress(ConnectionError):
-                self._channel.send(request)
-            while True:
-                self._channel.socket.settimeout(max(deadline - time.monotonic(), 1e-6))
-                answer = self._channel.receive()
-                if time.monotonic() > deadline:
-                    raise TimeoutError
-                if not isinstance(answer, Update):
-                    break
-                self.show(what or answer.what, *((0, 0) if what else (answer.done, answer.total)))
-        except TimeoutError:
-            answer = Stopped(f"No result after {seconds:g} s. Look for a blocking call, or raise --timeout.")
-        except EOFError:
-            self.close()
-            answer = Stopped(f"The worker's process ended {ending(self._process.returncode)} before the work was done.")
-        if isinstance(answer, Stopped):
-            self.close()
-            raise Stopped(f"{answer}{self._last_words()}")
-        if isinstance(answer, ParityError):
-            raise answer
-        return answer
+            return connection.recv()
+        except OSError:
+            raise EOFError from None
+
+    def stopped(self, message: str) -> Stopped:
+        self.close()
+        return Stopped(f"{message}{self._last_words()}")
+
+    def show(self, what: str, done: int = 0, total: int = 0) -> None:
+        if self._job:
+            self._progress(self._job, 0, 0)
+        else:
+            self._progress(what, done, total)
 
     @property
     def log(self) -> str:
@@ -129,8 +146,20 @@ class Worker:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             self._drain.join(1.0)
-            self._channel.close()
-            os.close(self._held)
+            self._control.close()
+            self._socket.close()
+
+    def _reply(self) -> Any:
+        try:
+            reply = self.receive(self._control)
+        except (EOFError, OSError):
+            self.close()
+            how = ending(self._process.returncode)
+            raise self.stopped(f"The worker's process ended {how} before the work was done.") from None
+        if isinstance(reply, ParityError):
+            self.close()
+            raise reply
+        return reply
 
     def _keep_log(self) -> None:
         assert self._process.stdout is not None

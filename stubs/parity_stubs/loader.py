@@ -1,149 +1,333 @@
-"""Runs upstream's modules from their source bytes, apart from every other copy of them."""
+"""The import hook of a side's process. It runs modules from their source, and does without what is not installed.
+
+A user's own module runs from top to bottom, as it would in Python. A trainer's module runs a top-level statement only
+when its name is first reached, which is how `masked_mean` is had without Ray. In both, a statement that needs a missing
+package binds its names to stand-ins, which raise if they are ever used.
+"""
 
 import __future__
 
 import ast
 import builtins
 import hashlib
-import itertools
-import os
+import linecache
 import sys
-from collections.abc import Collection, Mapping, Sequence
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec, resolve_name
+import sysconfig
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import decode_source, spec_from_file_location
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from parity_stubs.config import Place, read_config
-from parity_stubs.stand_ins import AbsentModule, StandInUsed, absent, config_class
-from parity_stubs.syntax import Module, Statement, find_module, resolve
-from parity_stubs.tree import Tree
+from parity_stubs.stand_ins import StandIn, StandInUsed, Undecorated, config_class, stand_in
+from parity_stubs.syntax import DECORATE, Definition, Import, Module, Statement, find_module, resolve
+from parity_stubs.text import read_bytes
+from parity_stubs.tree import MAX_FILE_BYTES, Folder, Snapshot, Source, Tree
 
-PRIVATE_PREFIX = "_upstream"
-_COPIES = itertools.count()
+_INSTALLED = tuple({sysconfig.get_path(name) + "/" for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_OURS = ("parity_harness", "parity_stubs")
+_POSTPONED_ANNOTATIONS = __future__.annotations.compiler_flag
 
 
-class Package:
-    """One private copy of an upstream package.
+def is_installed(path: str) -> bool:
+    return path.startswith(_INSTALLED) or "/site-packages/" in path or "/dist-packages/" in path
 
-    The modules named in `whole` run from top to bottom. In any other, a name runs only the statements that it needs,
-    when it is first asked for: that is how `import_object` is had without wandb, and `masked_mean` without Ray.
-    `folder` goes before each file's name in tracebacks and in `hashes`.
+
+@dataclass
+class Loader:
+    """Put it first on `sys.meta_path`.
+
+    `trainers` are the top-level packages that load lazily. Python's own copy of one comes first, unless `only_upstream`
+    is set, and `upstream` supplies the modules that are otherwise missing. In a trainer's modules, `replacements` give
+    objects for dotted names, and `unused` packages are stand-ins even where they are installed. `edited` holds text to
+    run in place of a file's, and `relocate` maps each of the user's files to the copy that must be read.
     """
 
-    def __init__(self, tree: Tree, whole: Collection[str], folder: str = "") -> None:
-        self.folder = folder
-        self.tree = tree
-        self.whole = whole
-        self.hashes: dict[str, str] = {}
-        self._prefix = f"{PRIVATE_PREFIX}{next(_COPIES)}_"
-        self._modules: dict[str, ModuleType] = {}
-        self._ran: set[Statement] = set()
-        self._configs: dict[ast.ClassDef, type] = {}
+    upstream: Tree | None = None
+    only_upstream: bool = False
+    trainers: Collection[str] = ()
+    replacements: Mapping[str, Any] = field(default_factory=dict)
+    unused: Collection[str] = ()
+    edited: Mapping[str, bytes] = field(default_factory=dict)
+    relocate: Callable[[str], str] = str
+    # The module that was asked for by name. An error in it is never passed over.
+    entry: str = ""
+    # Once the function runs, a module of the user's that it imports fails as it would in Python, and may be caught.
+    is_loading: bool = True
 
-    def module(self, name: str) -> ModuleType:
-        if name in self._modules:
-            return self._modules[name]
-        parsed = find_module(self.tree, name)
-        if parsed is None:
-            raise ModuleNotFoundError(f"No module named {name!r} in this upstream revision", name=name)
-        module = self._modules[name] = ModuleType(self._prefix + name)
-        vars(module).update(
-            __file__=self._file(parsed),
-            __builtins__={**vars(builtins), "__import__": lambda *args, **kw: self._import(parsed, *args, **kw)},
-            __getattr__=lambda attribute: self._define(parsed, attribute),
-        )
-        if parsed.source.is_package:
-            module.__path__ = []
-        sys.modules[module.__name__] = module  # dataclasses look their module up there
-        if name in self.whole:
-            self._run(parsed, parsed.statements)
-        return module
+    # The sha256 of each file that ran: the user's own, and those that upstream supplied.
+    own_files: dict[str, str] = field(default_factory=dict)
+    upstream_files: dict[str, str] = field(default_factory=dict)
+    # The trainers of which the user has a copy that is not an installed release.
+    forks: set[str] = field(default_factory=set)
+    # By `file:line`, why a statement that may have had an effect did not run.
+    skipped: dict[str, str] = field(default_factory=dict)
+    # By function, the decorator that it ran without.
+    undecorated: dict[str, str] = field(default_factory=dict)
 
-    def config(self, place: Place) -> type:
-        """Return the stand-in for a config class."""
-        if place[1] not in self._configs:
-            read = read_config(self.tree, place)
-            self._note(place[0])
-            self._configs[place[1]] = config_class(
+    _trees: dict[str, list[Tree]] = field(default_factory=dict)
+    _configs: dict[ast.ClassDef, type] = field(default_factory=dict)
+    _is_strict: bool = False
+    _has_stand_ins: bool = False
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] in _OURS:
+            return None
+        found = self._in_trees(name)
+        if found is not None:
+            tree, source = found
+            return ModuleSpec(name, _LazyModule(self, tree, source), is_package=source.is_package)
+        spec = self._python_spec(name, path)
+        if spec is None or type(spec.loader) is not SourceFileLoader or spec.origin is None:
+            return spec
+        is_entry_package = name.partition(".")[0] == self.entry.partition(".")[0]
+        if is_installed(spec.origin) and not is_entry_package:
+            return spec
+        return self.own_spec(name, spec.origin)
+
+    def own_spec(self, name: str, file: str) -> ModuleSpec | None:
+        """Return the spec of one of the user's files. It never reads a .pyc, which a quick edit can leave stale."""
+        file = self.relocate(file)
+        if not Path(file).is_file():
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        return spec_from_file_location(name, file, loader=_OwnModule(self, name, file))
+
+    def config(self, tree: Tree, place: Place) -> type:
+        """Return the stand-in for a config class, which needs no pydantic."""
+        module, node = place
+        if node not in self._configs:
+            read = read_config(tree, place)
+            self.note_file(tree, module.source)
+            self._configs[node] = config_class(
                 read.name,
                 {option.name: option.default for option in read.options if not option.required},
-                {name: (lambda inner=inner: self.config(inner)()) for name, inner in read.nested},
-                tuple(self.config(base) for base in read.bases[:1]),
+                {name: (lambda inner=inner: self.config(tree, inner)()) for name, inner in read.nested},
+                tuple(self.config(tree, base) for base in read.bases[:1]),
             )
-        return self._configs[place[1]]
+        return self._configs[node]
 
-    # These three make the package importable under its real name, once it is put on `sys.meta_path`.
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        source = self.tree.find(name) if self.tree.owns(name) else None
-        return ModuleSpec(name, self, is_package=source.is_package) if source else None  # type: ignore[arg-type]
+    def note_file(self, tree: Tree | None, source: Source) -> str:
+        """Record that a file ran, and return the name that its code has in tracebacks."""
+        is_upstream = tree is not None and tree is self.upstream
+        file = source.path
+        if tree is not None and isinstance(tree.files, Folder) and not is_upstream:
+            file = str(tree.files.root / source.path)
+        files = self.upstream_files if is_upstream else self.own_files
+        if file not in files:
+            files[file] = hashlib.sha256(source.text).hexdigest()
+            linecache.cache[file] = (len(source.text), None, decode_source(source.text).splitlines(True), file)
+        return file
 
-    def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return self.module(spec.name)
+    def run(self, statement: Statement, module: ModuleType, flags: int) -> None:
+        """Run one top-level statement. If it needs something that is missing, leave stand-ins in its place."""
+        file = str(module.__file__)
+        code = compile(ast.Module([statement.runnable], []), file, "exec", flags, dont_inherit=True)
+        try:
+            with self.strict(statement.is_guarded):
+                exec(code, vars(module))
+        except (Exception, StandInUsed) as error:
+            is_strict = self._is_strict or not (self.is_loading or isinstance(module.__loader__, _LazyModule))
+            if is_strict or not self._is_for_want_of_a_package(error, statement, module):
+                raise
+            self.leave_stand_ins(statement, module, _reason(error))
+
+    def leave_stand_ins(self, statement: Statement, module: ModuleType, reason: str) -> None:
+        self._has_stand_ins = True
+        for name in statement.binds | statement.changes:
+            setattr(module, name, stand_in(statement.imported_name or name, reason))
+        if statement.is_effect:
+            self.skipped[f"{module.__file__}:{statement.node.lineno}"] = reason
+
+    @contextmanager
+    def strict(self, enabled: bool = True) -> Iterator[None]:
+        """Let imports fail as they would in Python, for code that catches the error and has another way."""
+        before = self._is_strict
+        self._is_strict = before or enabled
+        try:
+            yield
+        finally:
+            self._is_strict = before
+
+    def decorate(self, evaluate: Callable[[], Any], text: str) -> Callable[[Any], Any]:
+        """Return a decorator. One that cannot run is left off, and that is noted if the function is ever called."""
+
+        def apply(decorated: Any) -> Any:
+            try:
+                return evaluate()(decorated)
+            except StandInUsed:
+                name = getattr(decorated, "__name__", "")
+                if isinstance(decorated, type):
+                    self.undecorated[name] = text
+                    return decorated
+                return Undecorated(decorated, text, lambda: self.undecorated.update({name: text}))
+
+        return apply
+
+    def _is_for_want_of_a_package(self, error: BaseException, statement: Statement, module: ModuleType) -> bool:
+        if isinstance(error, StandInUsed | ModuleNotFoundError):
+            return True
+        if isinstance(error, ImportError | OSError) and isinstance(statement.node, Import):
+            return not isinstance(getattr(sys.modules.get(getattr(error, "name", "")), "__loader__", None), _Module)
+        if isinstance(error, SyntaxError):
+            return False
+        # A stand-in can cause any error, as when it is handed to a library. So can a trainer that looks for GPUs.
+        return isinstance(module.__loader__, _LazyModule) or (self._has_stand_ins and module.__name__ != self.entry)
+
+    def _python_spec(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        others = (finder for finder in sys.meta_path if finder is not self)
+        return next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+
+    def _in_trees(self, name: str) -> tuple[Tree, Source] | None:
+        """Return a trainer's module. A file anywhere beats a folder that only has its name."""
+        top = name.partition(".")[0]
+        if top not in self._trees:
+            self._trees[top] = self._trees_of(top)
+        found = [(tree, source) for tree in self._trees[top] if (source := tree.find(name))]
+        return next((item for item in found if not item[1].is_namespace), found[0] if found else None)
+
+    def _trees_of(self, top: str) -> list[Tree]:
+        supplied = self.upstream.find(top) if self.upstream and self.upstream.owns(top) else None
+        if supplied and supplied.is_namespace and top not in self.trainers and self._python_spec(top, None):
+            return []  # a folder of data or scripts that happens to be named like a library
+        upstream = [self.upstream] if self.upstream and supplied else []
+        trainer = next((name for name in self.trainers if top == name or (supplied and top.startswith(name))), None)
+        spec = self._python_spec(top, None) if not self.only_upstream else None
+        if spec is None:
+            return upstream
+        if trainer is None or spec.submodule_search_locations is None:
+            return []
+        roots = (Path(self.relocate(folder)).parent for folder in spec.submodule_search_locations)
+        # prime-rl's configs lie beside src, under packages/.
+        checkouts = dict.fromkeys(root.parent if root.name == "src" else root for root in roots)
+        return [*(Tree(Folder(checkout), trainer) for checkout in checkouts), *upstream]
+
+
+class _Module(SourceFileLoader):
+    """Runs one module for a `Loader`."""
+
+    def __init__(self, loader: Loader, name: str, file: str) -> None:
+        super().__init__(name, file)
+        self.loader = loader
+
+
+class _OwnModule(_Module):
+    def exec_module(self, module: ModuleType) -> None:
+        loader = self.loader
+        text = loader.edited.get(self.path) or read_bytes(Path(self.path), MAX_FILE_BYTES)
+        source = Source(self.name, self.path, text, is_package=hasattr(module, "__path__"))
+        loader.note_file(None, source)
+        parsed = Module(source, for_type_checking=False)
+        flags = _POSTPONED_ANNOTATIONS if parsed.binding("annotations") else 0
+        vars(module).update({DECORATE: loader.decorate, "__doc__": ast.get_docstring(parsed.node, clean=False)})
+        for statement in parsed.statements:
+            loader.run(statement, module, flags)
+            node = statement.node
+            if isinstance(node, ast.ClassDef) and statement.is_config and isinstance(vars(module)[node.name], StandIn):
+                setattr(module, node.name, loader.config(Tree(Snapshot({}), ""), (parsed, node)))
+
+
+class _LazyModule(_Module):
+    def __init__(self, loader: Loader, tree: Tree, source: Source) -> None:
+        super().__init__(loader, source.module, source.path)
+        self.tree = tree
+        self.source = source
+        self.ran: set[Statement] = set()
+        self.parsed: Module | None = None
 
     def exec_module(self, module: ModuleType) -> None:
-        pass
+        self.module = module
+        vars(module).update({DECORATE: self.loader.decorate, "__getattr__": self.define})
 
-    def _define(self, parsed: Module, name: str) -> Any:
-        namespace = vars(self._modules[parsed.source.module])
-        inner = f"{parsed.source.module}.{name}"
+    def define(self, name: str) -> Any:
+        """Return a name of the module, running first what it needs."""
+        if name.startswith("__") and name not in ("__all__", "__version__", "__file__"):
+            raise AttributeError(name)
+        parsed = self.parsed or self._open()
+        namespace = vars(self.module)
+        replacements = self.loader.replacements
         if name == "__all__" and not parsed.binding(name):
             return [bound for statement in parsed.statements for bound in statement.binds if bound[0].isalpha()]
-        if parsed.binding(name):
-            self._run(parsed, parsed.needed_for([name]))
+        if f"{self.name}.{name}" in replacements:
+            return namespace.setdefault(name, replacements[f"{self.name}.{name}"])
+        for statement in parsed.giving(name):
+            self._run(statement)
         if name in namespace:
             return namespace[name]
-        if parsed.source.is_package and self.tree.find(inner):
-            return self.module(inner)
+        if self.source.is_package and self.tree.find(f"{self.name}.{name}"):
+            return __import__(f"{self.name}.{name}", fromlist=["__name__"])
         if not parsed.binding(name) and (found := resolve(self.tree, parsed, name)):
-            return getattr(self.module(found[0].source.module), name)
-        raise AttributeError(f"module {parsed.source.module!r} has no attribute {name!r}")
+            return getattr(__import__(found[0].source.module, fromlist=["__name__"]), name)
+        raise AttributeError(f"module {self.name!r} has no attribute {name!r}")
 
-    def _run(self, parsed: Module, statements: Sequence[Statement]) -> None:
-        namespace = vars(self._modules[parsed.source.module])
-        postponed = __future__.annotations.compiler_flag if parsed.binding("annotations") else 0
-        self._note(parsed)
-        for statement in statements:
-            if statement in self._ran or "*" in statement.binds:
-                continue
-            self._ran.add(statement)
-            for name in statement.uses if parsed.star_imports else ():
-                if not parsed.binding(name) and resolve(self.tree, parsed, name):
-                    namespace[name] = self._define(parsed, name)
-            if isinstance(statement.node, ast.ClassDef) and statement.is_config:
-                namespace[statement.node.name] = self.config((parsed, statement.node))
-                continue
-            body = ast.Module([statement.runnable], [])
-            code = compile(body, self._file(parsed), "exec", postponed, dont_inherit=True)
+    def _open(self) -> Module:
+        loader = self.loader
+        file = loader.note_file(self.tree, self.source)
+        parsed = find_module(self.tree, self.name)
+        if parsed is None or file in loader.edited:
+            parsed = Module(Source(self.name, self.path, loader.edited[file], self.source.is_package))
+        self.parsed = parsed
+        if self.tree is not loader.upstream and not is_installed(file):
+            loader.forks.add(self.tree.package)
+        # Python looks a global name up in the builtins once the module lacks it, and that is where it is defined.
+        names = _Builtins({name: value for name, value in vars(builtins).items() if not parsed.binding(name)})
+        names.define = self.define
+        vars(self.module).update(__file__=file, __builtins__=names)
+        for statement in parsed.statements:  # dataclasses and Triton look for these among the module's own names
+            if statement.imported_name.partition(".")[0] in ("typing", "dataclasses", "triton"):
+                self._run(statement)
+        return parsed
+
+    def _run(self, statement: Statement) -> None:
+        assert self.parsed is not None
+        if statement in self.ran or "*" in statement.binds:
+            return
+        self.ran.add(statement)
+        # A name that is bound twice must hold, for this statement, the value that it would hold in Python.
+        reads = () if isinstance(statement.node, Definition) else statement.uses - statement.binds
+        around = [other for name in reads if self.parsed.is_rebound(name) for other in self.parsed.giving(name)]
+        for other in around:
+            if other.node.lineno < statement.node.lineno:
+                self._run(other)
+        self._execute(statement)
+        for other in around:
+            self._run(other)
+
+    def _execute(self, statement: Statement) -> None:
+        assert self.parsed is not None
+        loader, imported = self.loader, statement.imported_name
+        if imported in loader.replacements:
+            vars(self.module).update(dict.fromkeys(statement.binds, loader.replacements[imported]))
+        elif imported.partition(".")[0] in loader.unused:
+            loader.leave_stand_ins(statement, self.module, "parity never imports that package for a trainer")
+        elif isinstance(statement.node, ast.ClassDef) and statement.is_config:
+            setattr(self.module, statement.node.name, loader.config(self.tree, (self.parsed, statement.node)))
+        else:
             try:
-                exec(code, namespace)
-            except StandInUsed:
-                if statement.is_effect:
-                    raise
-                namespace.update({name: absent(f"{parsed.source.module}.{name}") for name in statement.binds})
+                loader.run(statement, self.module, _POSTPONED_ANNOTATIONS)
+            except BaseException:
+                self.ran.discard(statement)
+                raise
 
-    def _import(
-        self,
-        importer: Module,
-        name: str,
-        globals: Mapping[str, Any] | None = None,
-        locals: Mapping[str, Any] | None = None,
-        fromlist: Sequence[str] | None = (),
-        level: int = 0,
-    ) -> ModuleType:
-        name = resolve_name("." * level + name, importer.package)
-        top = name.partition(".")[0]
-        if self.tree.owns(name):
-            module = self.module(name)
-            return module if fromlist else self.module(top)
-        if top in sys.modules or find_spec(top) or top in importer.optional_imports:
-            return __import__(name, fromlist=fromlist or ())
-        name = name if fromlist else top
-        return self._modules.setdefault(name, AbsentModule(name))
 
-    def _note(self, parsed: Module) -> None:
-        if self._file(parsed) not in self.hashes:
-            self.hashes[self._file(parsed)] = hashlib.sha256(parsed.source.text).hexdigest()
+class _Builtins(dict[str, Any]):
+    define: Callable[[str], Any]
 
-    def _file(self, parsed: Module) -> str:
-        return os.path.join(self.folder, parsed.source.path)
+    def __missing__(self, name: str) -> Any:
+        try:
+            return self.define(name)
+        except AttributeError:
+            if not hasattr(builtins, name):
+                raise KeyError(name) from None
+            return getattr(builtins, name)
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return f"there is no module {error.name}"
+    if isinstance(error, StandInUsed):
+        return str(error).partition("stand-in here: ")[2]
+    return f"its definition raised {type(error).__name__}: {error}"

@@ -1,13 +1,16 @@
-"""What takes the place of upstream's config classes, and of the packages that are not installed."""
+"""What takes the place of a trainer's config classes, and of whatever could not be imported."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
-from types import ModuleType
+from types import MethodType
 from typing import Any, ClassVar, NoReturn
 
+_OPERATIONS = "call bool int float index iter len contains enter setitem lt le gt ge add radd sub rsub mul rmul truediv"
 
-class StandInUsed(RuntimeError):
-    """Code relied on something that is only a stand-in. Guessing its result could give a wrong answer."""
+
+class StandInUsed(BaseException):
+    """Code relied on a stand-in, whose result cannot be guessed. It is no `Exception`, so `except` cannot hide it."""
 
 
 class Config:
@@ -16,7 +19,7 @@ class Config:
     _defaults: ClassVar[Mapping[str, Any]] = {}
     _nested: ClassVar[Mapping[str, Callable[[], Any]]] = {}
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         plain = {
             name: copy.copy(item) if isinstance(item, dict | list) else item for name, item in self._defaults.items()
         }
@@ -49,29 +52,60 @@ def config_class(
     return type(name, bases or (Config,), {"_defaults": defaults, "_nested": nested or {}})
 
 
-class _Absent(type):
-    """A real class, so that `A | B` and isinstance work, which refuses to be called or tested."""
+class StandIn(type):
+    """A real class, so that annotations, `isinstance` and subclassing work. Any other use raises `StandInUsed`."""
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise StandInUsed(f"{cls.__name__} is used, and is only a stand-in here. Install its package to check this.")
-
-    def __bool__(cls) -> bool:
-        cls()
+    _reason: str
 
     def __getattr__(cls, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("__") and name != "__version__":
             raise AttributeError(name)
-        return absent(f"{cls.__name__}.{name}")
+        return stand_in(f"{cls.__name__}.{name}", cls._reason)
+
+    def __getitem__(cls, item: Any) -> "StandIn":
+        return cls
+
+    def __eq__(cls, other: object) -> bool:
+        if isinstance(other, str | int | float):  # an `if` on a setting that could not be read
+            refuse(cls)
+        return cls is other
+
+    __hash__ = type.__hash__
 
 
-def absent(name: str) -> type:
-    return _Absent(name, (), {})
+def refuse(used: StandIn, *args: Any, **kwargs: Any) -> NoReturn:
+    raise StandInUsed(f"{used.__name__} is used, and is only a stand-in here: {used._reason}")
 
 
-class AbsentModule(ModuleType):
-    """A package that is not installed. Each name in it is a class of its own."""
+for _operation in _OPERATIONS.split():
+    setattr(StandIn, f"__{_operation}__", refuse)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self.__dict__.setdefault(name, absent(f"{self.__name__}.{name}"))
+
+def stand_in(name: str, reason: str) -> StandIn:
+    return StandIn(name, (), {"_reason": reason})
+
+
+class Undecorated:
+    """A function whose decorator is a stand-in. It runs bare, and calls `note` each time that it does."""
+
+    def __init__(self, function: Callable[..., Any], decorator: str, note: Callable[[], None]) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+        self._note = note
+        self._rest = stand_in(function.__name__, f"its decorator {decorator} cannot run")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._note()
+        return self._function(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __getitem__(self, grid: Any) -> StandIn:
+        """A Triton kernel is launched as `kernel[grid](...)`."""
+        return self._rest
+
+    @property
+    def remote(self) -> StandIn:
+        """A Ray task is started as `task.remote(...)`."""
+        return self._rest

@@ -16,6 +16,8 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 Import = ast.Import | ast.ImportFrom
 
 _CONFIG_BASES = ("Config", "BaseModel", "BaseSettings")
+# The name, in every module that is loaded, of the function that applies its decorators.
+DECORATE = "__parity_decorate__"
 
 
 @dataclass(eq=False)
@@ -31,15 +33,35 @@ class Statement:
     @cached_property
     def uses(self) -> frozenset[str]:
         # A config class is replaced by a stand-in, which needs nothing that the real one does.
-        nodes = () if self.is_config else ast.walk(self.runnable)
+        nodes = () if self.is_config else ast.walk(self.node)
         return frozenset(node.id for node in nodes if isinstance(node, ast.Name))
 
     @cached_property
+    def changes(self) -> frozenset[str]:
+        """Return the names whose objects it assigns into or fills, as `TABLE["x"] = 1` and `TABLE.update(...)` do."""
+        match self.node:
+            case ast.Assign(targets):
+                return frozenset(root_name(target) for target in targets) - {"", "os", "sys"}
+            case ast.Expr(ast.Call(ast.Attribute(owner, "update" | "append" | "extend" | "add" | "setdefault"))):
+                return frozenset({root_name(owner)}) - {"", "os", "sys"}
+        return frozenset()
+
+    @cached_property
+    def imported_name(self) -> str:
+        """Return `a.b` for `from a import b` or `import a.b as c`, `a` for `import a.b`, and "" for any other."""
+        match self.node:
+            case ast.Import([alias]):
+                return alias.name if alias.asname else alias.name.partition(".")[0]
+            case ast.ImportFrom(str(module), [alias], 0):
+                return f"{module}.{alias.name}"
+        return ""
+
+    @cached_property
     def runnable(self) -> ast.stmt:
-        if not isinstance(self.node, ast.Assign | ast.AnnAssign):
+        """Return the statement with each decorator handed to `DECORATE`, which can do without one."""
+        if not isinstance(self.node, Definition):
             return self.node
-        node: ast.stmt = _WithoutAnnotated().visit(copy.deepcopy(self.node))
-        return node
+        return _with_guarded_decorators(self.node, frozenset())
 
     @cached_property
     def is_config(self) -> bool:
@@ -51,13 +73,22 @@ class Statement:
     @cached_property
     def is_effect(self) -> bool:
         """Tell whether it may change something that it does not bind, as `TABLE["x"] = 1` does."""
-        return not self.binds or not isinstance(self.node, Definition | Import | ast.Assign | ast.AnnAssign)
+        if isinstance(self.node, Import):
+            return False
+        return not self.binds or not isinstance(self.node, Definition | ast.Assign | ast.AnnAssign)
+
+    @cached_property
+    def is_guarded(self) -> bool:
+        """Tell whether it has a `try` of its own, and so expects that an import may fail."""
+        if isinstance(self.node, Definition):
+            return False
+        return any(isinstance(node, ast.Try | ast.With) for node in ast.walk(self.node))
 
 
 class Module:
-    """A parsed module."""
+    """A parsed module. With `for_type_checking`, the imports under `if TYPE_CHECKING:` count as its own."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, *, for_type_checking: bool = True) -> None:
         self.source = source
         self.package = source.module if source.is_package else source.module.rpartition(".")[0]
         try:
@@ -65,10 +96,12 @@ class Module:
                 self.node = ast.parse(source.text, source.path)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise ParityError(
-                f"Python {sys.version_info.major}.{sys.version_info.minor} cannot parse upstream's {source.path}: "
-                f"{error}. If it uses newer syntax, run parity, and any --python, under a newer Python."
+                f"Python {sys.version_info.major}.{sys.version_info.minor} cannot parse {source.path}: "
+                f"{type(error).__name__}: {error}. If it uses newer syntax, run parity, and any --python, under a "
+                "newer Python."
             ) from None
-        self.statements = [Statement(part) for node in self.node.body for part in _split(node)]
+        body = _as_type_checked(self.node.body) if for_type_checking else self.node.body
+        self.statements = [Statement(part) for node in body for part in _split(node)]
         self._binders: dict[str, list[Statement]] = {}
         for statement in self.statements:
             for name in statement.binds:
@@ -80,6 +113,32 @@ class Module:
 
     def is_bound_once(self, name: str) -> bool:
         return len(self._binders.get(name, ())) == 1
+
+    def is_rebound(self, name: str) -> bool:
+        return len(self._binders.get(name, ())) > 1
+
+    def giving(self, name: str) -> list[Statement]:
+        """Return, in order, the statements that bind `name` or may change it, or that read it between two bindings."""
+        binders = self._binders.get(name, [])
+        if not binders:
+            return []
+        is_variable = isinstance(binders[-1].node, ast.Assign | ast.AnnAssign)
+
+        def matters(statement: Statement) -> bool:
+            if statement in binders:
+                return True
+            if isinstance(statement.node, Definition):
+                return is_variable and name in self._used_by_decorators(statement.node)
+            is_between = binders[0].node.lineno < statement.node.lineno < binders[-1].node.lineno
+            return (statement.is_effect or is_between) and name in statement.uses
+
+        return list(filter(matters, self.statements))
+
+    def _used_by_decorators(self, node: Definition) -> set[str]:
+        """Return what the module's own decorators of `node` mention, such as the registry that they fill."""
+        roots = {root_name(decorator) for decorator in node.decorator_list}
+        definitions = filter(None, map(self.binding, roots))
+        return roots.union(*(definition.uses for definition in definitions))
 
     def needed_for(self, names: Iterable[str]) -> list[Statement]:
         """Return, in order, the statements that `names` depend on, with any that may change those."""
@@ -105,15 +164,6 @@ class Module:
         """Return the modules behind `from m import *`, last first."""
         stars = reversed(self._binders.get("*", []))
         return [self.imported_module(star.node) for star in stars if isinstance(star.node, ast.ImportFrom)]
-
-    @cached_property
-    def optional_imports(self) -> frozenset[str]:
-        """Return the packages imported inside a `try`, which upstream can do without."""
-        tries = (node for node in ast.walk(self.node) if isinstance(node, ast.Try))
-        nodes = [node for block in tries for statement in block.body for node in ast.walk(statement)]
-        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-        names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-        return frozenset(name.partition(".")[0] for name in names)
 
 
 _parse = lru_cache(maxsize=64)(Module)
@@ -153,6 +203,13 @@ def tail(node: ast.expr) -> str:
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
 
 
+def root_name(node: ast.expr) -> str:
+    """Return the first name in `a.b["c"](d)`, or "" if it starts with anything else."""
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
 def _split(node: ast.stmt) -> Iterator[ast.stmt]:
     if isinstance(node, ast.Import):
         yield from (ast.copy_location(ast.Import([alias]), node) for alias in node.names)
@@ -162,12 +219,37 @@ def _split(node: ast.stmt) -> Iterator[ast.stmt]:
         yield node
 
 
-class _WithoutAnnotated(ast.NodeTransformer):
-    """Turns the alias `Annotated[A | B, Field(...)]` into `A | B`, which needs no pydantic."""
+def _as_type_checked(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    for node in body:
+        if isinstance(node, ast.If) and tail(node.test) == "TYPE_CHECKING":
+            rebound = {name for other in node.orelse for name in _bound(other)}
+            imports = [item for item in node.body if isinstance(item, Import)]
+            yield from (item for item in imports if rebound.isdisjoint(_bound(item)))
+            # A package that imports lazily by itself replaces its own module here.
+            yield from (other for other in node.orelse if "sys.modules" not in ast.unparse(other))
+        else:
+            yield node
 
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        self.generic_visit(node)
-        return node.slice.elts[0] if tail(node.value) == "Annotated" and isinstance(node.slice, ast.Tuple) else node
+
+def _with_guarded_decorators(node: Definition, class_names: frozenset[str]) -> Definition:
+    """A decorator that mentions a name of the class around it is left alone, since a lambda cannot see those."""
+
+    def guarded(decorator: ast.expr) -> ast.expr:
+        if any(isinstance(part, ast.Name) and part.id in class_names for part in ast.walk(decorator)):
+            return decorator
+        evaluate = ast.Lambda(ast.arguments([], [], None, [], [], None, []), decorator)
+        text = ast.unparse(decorator.func if isinstance(decorator, ast.Call) else decorator)
+        call = ast.Call(ast.Name(DECORATE, ast.Load()), [evaluate, ast.Constant(text)], [])
+        return ast.fix_missing_locations(ast.copy_location(call, decorator))
+
+    result = copy.copy(node)
+    result.decorator_list = [guarded(decorator) for decorator in node.decorator_list]
+    if isinstance(node, ast.ClassDef):
+        names = frozenset(name for item in node.body for name in _bound(item))
+        result.body = [
+            _with_guarded_decorators(item, names) if isinstance(item, Definition) else item for item in node.body
+        ]
+    return result
 
 
 def _bound(node: ast.AST) -> Iterator[str]:

@@ -73,9 +73,16 @@ class Source:
     text: bytes
     is_package: bool
 
+    @property
+    def is_namespace(self) -> bool:
+        return not self.path.endswith(".py")
+
 
 class Tree:
-    """The modules of one package and of its siblings (`prime_rl`, `prime_rl_configs`), in any source root."""
+    """The modules of one package and of its siblings (`prime_rl`, `prime_rl_configs`), in any source root.
+
+    With "" as its package, it holds every module of a repository.
+    """
 
     def __init__(self, files: Files, package: str) -> None:
         self.files = files
@@ -84,34 +91,47 @@ class Tree:
         self._found: dict[str, Source | None] = {}
 
     def __reduce__(self) -> tuple[type["Tree"], tuple[Files, str]]:
-        """Send the worker no syntax trees: under `--python` it may be another Python, whose `ast` differs."""
+        """Send no syntax trees: under `--python` the receiver may be another Python, whose `ast` differs."""
         return Tree, (self.files, self.package)
 
     def owns(self, module: str) -> bool:
         top = module.partition(".")[0]
-        return top == self.package or (top.startswith(self.package + "_") and self.find(top) is not None)
+        return top == self.package or (self._is_sibling(top) and self.find(top) is not None)
 
     def find(self, module: str) -> Source | None:
         if module not in self._found:
             self._found[module] = self._search(module)
         return self._found[module]
 
+    def module_at(self, path: str) -> str | None:
+        """Return the name of the module in a file, whose path may also start at the package, as in a wheel."""
+        parts = path.removesuffix(".py").removesuffix("/__init__").split("/")
+        for start in reversed(range(len(parts))):
+            module = ".".join(parts[start:])
+            source = self.find(module) if self.owns(module) else None
+            if source and f"/{source.path}".endswith(f"/{path}"):
+                return module
+        return None
+
     def snapshot(self) -> "Tree":
         """Return the same modules, read into memory."""
-        contents, size = {}, 0
-        for root in self._roots():
-            for name, is_folder in self.files.entries(root.rstrip("/")).items():
-                if is_folder and (name == self.package or name.startswith(self.package + "_")):
-                    for path in self._source_files(root + name):
-                        contents[path] = self.files.read(path) or b""
-                        size += len(contents[path])
-                        if size > MAX_SNAPSHOT_BYTES:
-                            raise ParityError(f"Upstream has over {MAX_SNAPSHOT_BYTES >> 20} MiB of Python source.")
+        contents: dict[str, bytes] = {}
+        size = 0
+        for root in self._roots:
+            for path in self._source_files(root.rstrip("/"), is_root=True):
+                if path not in contents:
+                    contents[path] = self.files.read(path) or b""
+                    size += len(contents[path])
+                if size > MAX_SNAPSHOT_BYTES:
+                    raise ParityError(f"Upstream has over {MAX_SNAPSHOT_BYTES >> 20} MiB of Python source.")
         return Tree(Snapshot(contents), self.package)
+
+    def _is_sibling(self, top: str) -> bool:
+        return not self.package or top.startswith(self.package + "_")
 
     def _search(self, module: str) -> Source | None:
         namespace = None
-        for root in self._roots():
+        for root in self._roots:
             stem = root + module.replace(".", "/")
             for path, is_package in ((f"{stem}/__init__.py", True), (f"{stem}.py", False)):
                 if (text := self.files.read(path)) is not None:
@@ -120,18 +140,31 @@ class Tree:
                 namespace = Source(module, stem, b"", True)
         return namespace
 
-    def _roots(self) -> Iterator[str]:
-        yield from ("src/", "")
+    @cached_property
+    def _roots(self) -> list[str]:
+        """Return `src/`, the top, and then the source folders of any projects that the repository holds."""
+        roots = ["src/", ""]
         for parent in ("packages/", ""):
             for name, is_folder in sorted(self.files.entries(parent.rstrip("/")).items()):
-                if is_folder and self.files.entries(parent + name).get("src"):
-                    yield f"{parent}{name}/src/"
+                inside = self.files.entries(parent + name) if is_folder and not name.startswith(".") else {}
+                if inside.get("src"):
+                    roots.append(f"{parent}{name}/src/")
+                elif "__init__.py" not in inside and self._holds_package(parent + name, inside):
+                    roots.append(f"{parent}{name}/")
+        return roots
 
-    def _source_files(self, folder: str) -> Iterator[str]:
+    def _holds_package(self, folder: str, inside: Mapping[str, bool]) -> bool:
+        names = [name for name, is_folder in inside.items() if is_folder and self.package in ("", name)]
+        return any("__init__.py" in self.files.entries(f"{folder}/{name}") for name in names)
+
+    def _source_files(self, folder: str, *, is_root: bool = False) -> Iterator[str]:
         if folder.count("/") > MAX_PACKAGE_DEPTH:
             raise ParityError(f"Upstream nests folders more than {MAX_PACKAGE_DEPTH} deep, at {folder}.")
         for name, is_folder in self.files.entries(folder).items():
-            if is_folder and name.isidentifier():
-                yield from self._source_files(f"{folder}/{name}")
+            path = f"{folder}/{name}".lstrip("/")
+            if is_root and name != self.package and not self._is_sibling(name):
+                continue
+            if is_folder and name.isidentifier() and "pyvenv.cfg" not in self.files.entries(path):
+                yield from self._source_files(path)
             elif not is_folder and name.endswith(SOURCE_SUFFIXES):
-                yield f"{folder}/{name}"
+                yield path

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from parity_harness.dtypes import round_to
+from parity_harness.model.dtypes import round_to
 from support.dumps import REAL, refused, run, warned, write
 
 VERL = json.loads((REAL.parent / "advantages.json").read_text())

@@ -7,7 +7,7 @@ import pytest
 
 from parity_cli.drift.states import Span, stretches
 from parity_cli.upstream import open_repository
-from parity_harness.targets import project_of
+from parity_harness.trainers import project_of
 from support import parity, upstreams
 
 ADAPTER = "composer_loss:loss_fn"

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from parity_harness.dtypes import round_to
+from parity_harness.model.dtypes import round_to
 from support.dumps import REAL, named, real, run, write
 
 # Dump: exit code, cause, and the setting that the estimate should recover.

@@ -9,7 +9,7 @@ import torch
 from parity_cli.checking.requests import open_live
 from parity_cli.contract import load_contract
 from parity_cli.settings import Settings
-from parity_harness.dtypes import FORMATS
+from parity_harness.model.dtypes import FORMATS
 from parity_harness.judge import bounds, judge
 from parity_harness.reference.live import LiveReference
 from parity_harness.rules import Rules

@@ -13,9 +13,9 @@ import torch
 from parity_cli.checking.requests import as_live
 from parity_cli.stored.recordings import SHIPPED, read_recording
 from parity_cli.upstream import Upstream, open_repository, open_upstream
-from parity_harness.origin import Origin
+from parity_harness.model.function import Origin
 from parity_harness.sides.upstream import load_upstream
-from parity_harness.targets.prime_rl import PRIME_RL
+from parity_harness.trainers.prime_rl_source import PRIME_RL
 from parity_stubs.tree import Tree
 from support import ROOT
 from support.checks import assert_code, assert_error, check, command

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from parity_harness.dtypes import dtype_name
+from parity_harness.model.dtypes import dtype_name
 from parity_stubs.errors import ParityError, suggest
 
 JUDGMENTS = ("forward_accuracy", "gradient_accuracy", "forward_invariance", "gradient_invariance")
-INVARIANCES = ("repeat", "after_others", "masked_values", "padding", "chunking", "strided")
 
 Status = Literal["applicable", "optional", "not_applicable", "out_of_scope"]
 Mode = Literal["bitwise", "tolerance", "conditioned"]
@@ -31,6 +30,20 @@ class Cell:
     @property
     def usable(self) -> bool:
         return self.status in ("applicable", "optional")
+
+
+@dataclass(frozen=True)
+class GapLimits:
+    """How much may go unjudged before a pass draws a warning, or is void. contracts.toml explains each."""
+
+    cases_warning: float
+    cases_error: float
+    regime_warning: float
+    regime_error: float
+    waived_warning: float
+    waived_error: float
+    min_reference_share: float
+    rounding_factor: float
 
 
 @dataclass(frozen=True)
@@ -100,6 +113,7 @@ class Contract:
     always_bitwise: frozenset[str]
     edge_eps: float
     metrics: Cell
+    gaps: GapLimits
     logprobs: LogprobLimits
     whitening: Mapping[str, float]
     step: StepLimits

@@ -4,31 +4,29 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-import numpy as np
-
-from parity_harness.explain import circumstances
+from parity_harness.explain import circumstances, operations
+from parity_harness.explain.averages import other_average
 from parity_harness.explain.evidence import Evidence
 from parity_harness.explain.region import trust_region
 from parity_harness.explain.substitutions import substitution
 from parity_harness.explain.terms import lies_in_term, varying_factor, wrong_factor
-from parity_harness.reference.recorded import Unanswerable
-from parity_harness.result import Cause
+from parity_harness.model.result import Cause
+from parity_harness.sides.base import Unanswerable
 
-STATE = Cause("state", "state that is kept between calls, or randomness")
-_OF_INVARIANCE = {
-    "repeat": STATE,
-    "after_others": STATE,
-    "masked_values": Cause("mask", "a mask that leaks: values at masked positions reach the result"),
-}
-# The most specific come first.
-_OF_NUMBERS = (
+# These reproduce the candidate's numbers, or make it reproduce the reference's. The most specific come first.
+_EXACT = (
     circumstances.default,
     circumstances.backward,
     circumstances.empty_mask,
     substitution,
+    operations.other_correction,
     wrong_factor,
-    circumstances.extra_operation,
-    circumstances.missing_operation,
+    other_average,
+    operations.extra_operation,
+    operations.missing_operation,
+)
+# These only say when it fails.
+_LOOSE = (
     circumstances.half_precision,
     circumstances.size_or_dtype,
     varying_factor,
@@ -36,36 +34,34 @@ _OF_NUMBERS = (
     circumstances.needs_mask_or_weights,
     lies_in_term,
 )
-_OF_CRASHES = (circumstances.empty_mask, circumstances.size_or_dtype)
+_OF_CRASHES = (circumstances.empty_mask, circumstances.group_of_one, circumstances.size_or_dtype)
 
 
-def find_cause(evidence: Evidence) -> Cause | None:
+def exact_cause(evidence: Evidence) -> Cause | None:
     smallest = evidence.smallest
-    if smallest.check:
-        return _OF_INVARIANCE.get(smallest.check)
+    if smallest.invariance:
+        return Cause(*smallest.invariance.cause) if smallest.invariance.cause else None
     if smallest.judgment.kind == "edits":
         return Cause("edit", f"an in-place operation that edits the input {', '.join(smallest.observed.edited)}")
     if smallest.judgment.kind == "off_graph":
-        return circumstances.empty_mask(evidence) or Cause("detach", "the loss is detached from the graph")
-    for test in _OF_NUMBERS if smallest.judgment.is_numeric else _OF_CRASHES:
+        return circumstances.empty_mask(evidence) or Cause("detach", "the result is detached from the graph")
+    if smallest.judgment.kind == "not_finite":
+        return _first(evidence, (*_OF_CRASHES[:2], circumstances.default, *_EXACT[-2:]))
+    return _first(evidence, _EXACT if smallest.judgment.is_numeric else _OF_CRASHES)
+
+
+def loose_cause(evidence: Evidence) -> Cause | None:
+    smallest = evidence.smallest
+    if smallest.invariance or not smallest.judgment.is_numeric:
+        return None
+    return _first(
+        evidence, _LOOSE[:2] if smallest.judgment.kind == "not_finite" else (circumstances.group_of_one, *_LOOSE)
+    )
+
+
+def _first(evidence: Evidence, tests: tuple[circumstances.Test, ...]) -> Cause | None:
+    for test in tests:
         with suppress(Unanswerable):
             if cause := test(evidence):
                 return cause
     return None
-
-
-def find_region(evidence: Evidence) -> str:
-    """Return the ranges of the inputs at the tokens whose gradient differs."""
-    interface = evidence.interface
-    seen: dict[str, list[float]] = {}
-    for outcome in evidence.failing:
-        wrong = outcome.judgment.gradient_wrong
-        columns = {
-            f.name: outcome.case.arrays[f.name]
-            for f in interface.present(outcome.case)
-            if not f.optional and f.is_float
-        }
-        for name, values in {"log-ratio": interface.log_ratio(outcome.case), **columns}.items():
-            if wrong is not None and values is not None and values.shape == wrong.shape:
-                seen.setdefault(name, []).extend(values[wrong].tolist())
-    return ", ".join(f"{name} from {np.min(values):.4g} to {np.max(values):.4g}" for name, values in seen.items())

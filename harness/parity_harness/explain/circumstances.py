@@ -2,44 +2,48 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from parity_harness.case import Case, Expectation, Observation
-from parity_harness.decision import Decision, Site
 from parity_harness.explain.evidence import Evidence
-from parity_harness.interface import with_array, with_options
-from parity_harness.reference.conditioning import estimate
-from parity_harness.result import Cause
-from parity_harness.sides.tracing import Tracer
+from parity_harness.model.case import Case, Observation
+from parity_harness.model.result import Cause
 
+Test = Callable[[Evidence], Cause | None]
+
+# A case that could not be cut to this many tokens, or rows, needs its size.
 _LONG = 8
-_CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "minimum", "maximum", "min", "max", "fmin", "fmax")
 
 
 def default(evidence: Evidence) -> Cause | None:
     candidate, defaults = evidence.comparison.candidate, evidence.interface.defaults
-    takes, smallest = candidate.loaded.takes, evidence.smallest
-    differing = {name: own for name, own in takes.defaults.items() if name in defaults and own != defaults[name]}
+    own = {name: value for name, value in evidence.own_defaults.items() if value != defaults.get(name, value)}
+    # A default inside **kwargs is not known, so each option that the case leaves out is tried in turn.
+    left_out = [name for name in defaults if name not in evidence.smallest.case.options]
+    suspects = [[name for name in left_out if name in own], *([name] for name in left_out if name not in own)]
+    for names in filter(None, suspects):
+        given = {name: defaults[name] for name in (*names, *own)}
 
-    def explicit(case: Case) -> Observation:
-        return candidate.observe(
-            with_options(case, {name: case.options.get(name, defaults[name]) for name in differing})
-        )
+        def explicit(case: Case, given: dict[str, object] = given) -> Observation:
+            return candidate.observe(replace(case, options=given | case.options))
 
-    if differing.keys() <= smallest.case.options.keys() or not evidence.cured_by(explicit):
-        return None
-    listed = ", ".join(f"{name} is {own!r} against upstream's {defaults[name]!r}" for name, own in differing.items())
-    return Cause("default", f"a different default: {listed}")
+        if evidence.cured_by(explicit):
+            whose = f"{evidence.names.reference}'s"
+            listed = [f"{name} is {repr(own[name]) if name in own else 'not'}" for name in names]
+            listed = [
+                f"{text}{' against' * (n in own)} {whose} {defaults[n]!r}"
+                for text, n in zip(listed, names, strict=True)
+            ]
+            return Cause("default", f"a different default: {', '.join(listed)}")
+    return None
 
 
 def backward(evidence: Evidence) -> Cause | None:
     def unscaled(case: Case) -> Observation:
         observed = evidence.comparison.candidate.observe(replace(case, scale=1.0))
-        return observed if observed.gradient is None else replace(observed, gradient=observed.gradient * case.scale)
+        return replace(observed, gradients={name: values * case.scale for name, values in observed.gradients.items()})
 
     if evidence.smallest.case.scale == 1.0 or not evidence.cured_by(unscaled):
         return None
@@ -49,108 +53,77 @@ def backward(evidence: Evidence) -> Cause | None:
 
 
 def empty_mask(evidence: Evidence) -> Cause | None:
-    masks = [evidence.interface.array(outcome.case, "mask") for outcome in evidence.failing]
-    if any(mask is None or mask.any() for mask in masks):
+    if "mask" not in evidence.interface.by_role:
         return None
-    return Cause("mask", "an empty mask that is not handled: it fails only when no token is active")
+    masks = [evidence.interface.active(outcome.case) for outcome in evidence.failing]
+    if not any(mask.any() for mask in masks):
+        return Cause("mask", "an empty mask that is not handled: it fails only when no token is active")
+    if not any(mask.any(axis=-1).all() for mask in masks) and len(masks) > 2:
+        return Cause("mask", "an empty row that is handled differently: it fails only when a row has no active token")
+    return None
+
+
+def group_of_one(evidence: Evidence) -> Cause | None:
+    problem = evidence.comparison.problem
+    if not all(np.any(problem.quantities(outcome.case).get("group_size", 2) == 1) for outcome in evidence.failing):
+        return None
+    return Cause("group", "a group of one that is handled differently: it fails only when a row is alone in its group")
 
 
 def size_or_dtype(evidence: Evidence) -> Cause | None:
     case, comparison = evidence.smallest.case, evidence.comparison
-    shortest = min(evidence.interface.tokens(outcome.case) for outcome in evidence.failing)
-    length = f"none was found to fail below {shortest:,} tokens" if shortest > _LONG else ""
-    if comparison.live:
-        precise = case.dtype != "float64" and "float64" in comparison.rules.dtypes
-        own_dtype = precise and all(evidence.passes(replace(o.case, dtype="float64")) for o in evidence.failing)
+    size = _needed_size(evidence)
+    if comparison.reference.is_live:
+        has_precise = case.dtype != "float64" and "float64" in comparison.rules.dtypes
+        own_dtype = has_precise and all(evidence.passes(replace(o.case, dtype="float64")) for o in evidence.failing)
     else:  # the recorded float64 cases are as varied as the others
         own_dtype = {outcome.case.dtype for outcome in evidence.failing} in ({"bfloat16"}, {"float16"})
     if own_dtype:
         text = f"a fault that depends on the dtype: it fails in {case.dtype}, and not in float64"
-        return Cause("dtype", f"{text}; the length matters too: {length}" if length else text)
-    return Cause("length", f"a fault that depends on the length: {length}") if length else None
+        return Cause("dtype", f"{text}; the size matters too: {size}" if size else text)
+    return Cause("length", f"a fault that depends on the size: {size}") if size else None
 
 
 def needs_mask_or_weights(evidence: Evidence) -> Cause | None:
     """Test whether the sides agree once every token is active, or once every weight is 1."""
-    texts = {
-        "mask": "the mask {} is applied differently: with every token active, the two sides agree",
-        "weight": "the weights in {} are applied differently: with all of them 1, the two sides agree",
+    causes = {
+        "mask": ("mask", "the mask {} is applied differently: with every token active, the two sides agree"),
+        "weight": ("weights", "the weights in {} are applied differently: with all of them 1, the two sides agree"),
     }
-    for field in (field for field in evidence.interface.present(evidence.smallest.case) if field.role in texts):
-        arrays = [(outcome.case, outcome.case.arrays.get(field.name)) for outcome in evidence.failing]
-        if len(arrays) > 2 and all(
-            values is not None and evidence.passes_precisely(with_array(case, field.name, np.ones_like(values)))
-            for case, values in arrays
-        ):
-            return Cause({"weight": "weights"}.get(field.role, field.role), texts[field.role].format(field.name))
+    cases = [outcome.case for outcome in evidence.failing]
+    for field in evidence.interface.fields:
+        if field.role not in causes or len(cases) <= 2 or not all(field.name in case.arrays for case in cases):
+            continue
+        if all(evidence.passes_precisely(c.with_array(field.name, np.ones_like(c.arrays[field.name]))) for c in cases):
+            kind, text = causes[field.role]
+            return Cause(kind, text.format(field.name))
     return None
 
 
 def half_precision(evidence: Evidence) -> Cause | None:
-    case = evidence.smallest.case
-    if case.dtype in ("float64", "float32") and evidence.comparison.candidate.trace(case).halves:
-        return Cause("dtype", f"a cast to a 16-bit dtype inside the adapter, on {case.dtype} inputs")
-    return None
-
-
-def extra_operation(evidence: Evidence) -> Cause | None:
-    """Switch off each clamp and detach of the candidate in turn, and see if it then matches."""
-    candidate = evidence.comparison.candidate
-    trace = candidate.trace(evidence.smallest.case)
-    for sites, clamps in _suspects(trace.decisions, trace.detaches):
-        if evidence.cured_by(lambda case, sites=sites: candidate.observe(case, disabled=sites)):  # type: ignore[misc]
-            text = _clamp(evidence, clamps) if clamps else "a term that is detached from the graph"
-            where = f"without the {sites[0].op} at {_place(sites[0])}, it matches"
-            return Cause("clamp" if clamps else "detach", f"{text}; {where}", (sites[0].file, sites[0].line))
-    return None
-
-
-def missing_operation(evidence: Evidence) -> Cause | None:
-    """Do the same to upstream."""
-    if (live := evidence.comparison.live) is None:
+    """The cast must account for the size of the difference: 16 bits are good to about a percent."""
+    smallest, comparison = evidence.smallest, evidence.comparison
+    if smallest.case.dtype not in ("float64", "float32") or not comparison.candidate.trace(smallest.case).uses_16_bits:
         return None
-    trace = live.side.trace(evidence.smallest.case)
-    for sites, clamps in _suspects(trace.decisions, trace.detaches):
-
-        def without(case: Case, sites: list[Site] = sites) -> Expectation:
-            with Tracer(disabled=sites):
-                return estimate(live.side, case)
-
-        if evidence.predicts(without):
-            what = f"{_clamp(evidence, clamps)} is missing" if clamps else "a detach is missing"
-            return Cause("clamp" if clamps else "detach", f"{what}: upstream has one at {_place(sites[0])}")
-    return None
+    coarse = replace(smallest, case=replace(smallest.case, dtype="bfloat16"), as_float32=False)
+    if not smallest.observed.trouble and not evidence.agrees(coarse, smallest.observed, smallest.expectation):
+        return None
+    return Cause(
+        "dtype", f"a cast to a 16-bit dtype inside {evidence.names.candidate}, on {smallest.case.dtype} inputs"
+    )
 
 
-def _suspects(
-    decisions: tuple[Decision, ...], detaches: tuple[Site, ...]
-) -> Iterator[tuple[list[Site], list[Decision]]]:
-    clamps: dict[tuple[str, int, int], list[Decision]] = {}
-    for decision in decisions:
-        if decision.site.op in _CLAMPS and decision.constant is not None:
-            clamps.setdefault((decision.site.file, decision.site.line, decision.site.offset), []).append(decision)
-    yield from (([group[0].site], group) for group in list(clamps.values())[:_LONG])
-    if len(clamps) > 1:  # a floor and a cap, written as two operations
-        yield [group[0].site for group in clamps.values()], [item for group in clamps.values() for item in group]
-    yield from (([site], []) for site in detaches[:_LONG])
-
-
-def _clamp(evidence: Evidence, clamps: list[Decision]) -> str:
-    case, interface = evidence.smallest.case, evidence.interface
-    quantities = {field.name: case.arrays[field.name] for field in interface.present(case) if field.is_float}
-    if (log_ratio := interface.log_ratio(case)) is not None:
-        quantities |= {"the log-ratio": log_ratio, "the ratio": np.exp(log_ratio)}
-    first = clamps[0]
-    assert first.constant is not None
-    named = [
-        name
-        for name, values in quantities.items()
-        if values.shape == first.gap.shape
-        and np.array_equal(np.float32(values - first.constant), np.float32(first.gap))
-    ]
-    limits = " and ".join(f"{constant:g}" for constant in sorted({clamp.constant or 0.0 for clamp in clamps}))
-    return f"a clamp of {named[0]} at {limits}" if len(named) == 1 else f"a clamp at {limits}"
-
-
-def _place(site: Site) -> str:
-    return f"{os.path.basename(site.file)}:{site.line}"
+def _needed_size(evidence: Evidence) -> str:
+    """Say what size it takes, unless the size only makes room for a pattern, such as one outlier among many tokens."""
+    interface, case = evidence.interface, evidence.smallest.case
+    shortest = min(interface.tokens(outcome.case) for outcome in evidence.failing)
+    if shortest <= _LONG:
+        return ""
+    length = interface.shape(case)[-1]
+    if length <= _LONG:
+        return f"none was found to fail below {interface.shape(case)[0]:,} rows"
+    if evidence.comparison.reference.is_live and interface.differentiable:
+        repeated = interface.take(case, "token", length - 1 - np.arange(length)[::-1] % 2)
+        if evidence.passes(repeated) and evidence.passes(interface.take(case, "token", np.arange(length) % 2)):
+            return ""
+    return f"none was found to fail below {shortest:,} tokens"

@@ -2,108 +2,110 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from parity_harness.case import Array, Case, Expectation, Observation
-from parity_harness.comparison import Comparison, Outcome
-from parity_harness.contract import Cell, load_contract
-from parity_harness.interface import Interface
-from parity_harness.judge import bounds, judge
+from parity_harness.contract.model import Cell
+from parity_harness.judge.allowance import bounds, judge
+from parity_harness.judge.comparison import Comparison
+from parity_harness.judge.outcome import Outcome
+from parity_harness.model.case import Array, Case, Expectation, Observation
+from parity_harness.model.interface import Interface
+from parity_harness.model.request import Names
 
 Prediction = Callable[[Case], Expectation]
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """A cause must predict the candidate on `smallest`, on the other `failures`, and on the `matches` too."""
+    """A cause must predict the candidate on `smallest`, on the other `failures`, and on the `matches` too.
+
+    `own_defaults` are the candidate's, by the shared names of the options.
+    """
 
     comparison: Comparison
     smallest: Outcome
     failures: Sequence[Outcome]
     matches: Sequence[Outcome]
-    cast_down: bool
+    names: Names
+    own_defaults: Mapping[str, Any]
+    _answers: dict[Case, Expectation] = field(default_factory=dict)
 
     @property
     def interface(self) -> Interface:
-        return self.comparison.target.interface
+        return self.comparison.interface
 
     @property
     def failing(self) -> list[Outcome]:
         return [self.smallest, *self.failures]
 
-    @cached_property
-    def upstream(self) -> Prediction:
-        """Return upstream's answer to any case. Against a recording, that raises `Unanswerable` for a new one."""
-        known = {outcome.case: outcome.expectation for outcome in (*self.failing, *self.matches)}
-        reference = self.comparison.reference
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [self.smallest, *self.failures, *self.matches]
 
-        def answer(case: Case) -> Expectation:
-            if case not in known:
-                known[case] = expectation = reference.expect(case)
-                if self.comparison.target.conditioning == "noise" and not expectation.observation.trouble:
-                    known[case] = reference.refine(case, expectation)
-            return known[case]
-
-        return answer
+    def reference(self, case: Case) -> Expectation:
+        """Return the reference's answer to any case. A recording raises `Unanswerable` for a new one."""
+        if not self._answers:
+            self._answers.update({outcome.case: outcome.expectation for outcome in self.outcomes})
+        if case not in self._answers:
+            side = self.comparison.reference
+            known = side.expect(case)
+            self._answers[case] = side.refine(case, known) if self.comparison.problem.conditioning == "noise" else known
+        return self._answers[case]
 
     def predicts(self, prediction: Prediction) -> bool:
         """Tell whether the candidate behaves as `prediction` says, on every case at hand."""
-        return all(self.agrees(o, o.observed, prediction(o.case)) for o in (*self.failing, *self.matches))
+        return all(self.agrees(item, item.observed, prediction(item.case)) for item in self.outcomes)
 
     def cured_by(self, observe: Callable[[Case], Observation]) -> bool:
-        """Tell whether the candidate, run in another way, matches upstream on every case at hand."""
-        return all(self.agrees(o, observe(o.case), o.expectation) for o in (*self.failing, *self.matches))
+        """Tell whether the candidate, run in another way, matches the reference on every case at hand."""
+        return all(self.agrees(item, observe(item.case), item.expectation) for item in self.outcomes)
 
     def passes(self, case: Case) -> bool:
-        return self.comparison.evaluate(case, self.smallest.check).status == "match"
+        return self.comparison.evaluate(case, self.smallest.invariance).status == "match"
 
     def passes_precisely(self, case: Case) -> bool:
         """As `passes`, in float64, where a change that only makes the difference small does not hide it."""
         return self.passes(replace(case, dtype="float64") if "float64" in self.comparison.rules.dtypes else case)
 
     def agrees(self, outcome: Outcome, observed: Observation, expected: Expectation) -> bool:
-        precise, case = expected.observation, outcome.case
+        precise, case, comparison = expected.observation, outcome.case, self.comparison
         if precise.value is None or precise.trouble or expected.value_scale is None:
             return False
-        dtype = "float32" if case.dtype == "float64" and (self.cast_down or outcome.as_float32) else case.dtype
-        cells = _explaining_cells(self.comparison.target.op_class)
+        is_narrow = any(key[0] == "float32" and known for key, known in comparison.known.items())
+        dtype = "float32" if case.dtype == "float64" and is_narrow else outcome.dtype
+        # A prediction is rebuilt from other runs, so it is never bitwise, whatever the contract.
+        cell = Cell("applicable", "conditioned", factor=1024.0 if dtype == "float64" else 8.0)
         # An option that the prediction sets out of reach must not raise the floor.
-        limits = bounds(cells, dtype, replace(expected, floor=outcome.expectation.floor), (precise, precise))
-        if observed.gradient is None and precise.gradient is not None:
-            observed = replace(observed, gradient=np.zeros_like(precise.gradient))
-        return judge(observed, limits, self.comparison.target.ignored(case, precise.value)).kind is None
+        limits = bounds((cell, cell), dtype, replace(expected, floor=outcome.expectation.floor), (precise, precise))
+        zeros = {name: np.zeros_like(gradient) for name, gradient in precise.gradients.items()}
+        observed = replace(observed, gradients=zeros | observed.gradients)
+        return judge(observed, limits, comparison.problem.ignored(case, precise.value)).kind is None
 
 
-def combine(*parts: tuple[Array, float, Expectation]) -> Expectation:
-    """Add up expectations, each with one factor for its value and one for its gradient."""
-    if any(part.observation.trouble for *_, part in parts):
+def combine(*parts: tuple[Array | float, float, Expectation]) -> Expectation:
+    """Add up expectations, each with one factor for its value and one for its gradients."""
+    if any(known.observation.trouble for _, _, known in parts):
         return Expectation(Observation())
-
-    def total(factors: Sequence[Any], arrays: Sequence[Any]) -> Array | None:
-        if any(array is None for array in arrays):
-            return None
-        return np.asarray(sum(factor * array for factor, array in zip(factors, arrays, strict=True)))
-
-    of_value, of_gradient, known = zip(*parts, strict=True)
-    return replace(
-        parts[0][2],
-        observation=Observation(
-            total(of_value, [part.observation.value for part in known]),
-            total(of_gradient, [part.observation.gradient for part in known]),
-        ),
-        value_scale=total([np.maximum(abs(k), 1) for k in of_value], [part.value_scale for part in known]),
-        gradient_scale=total([max(abs(k), 1) for k in of_gradient], [part.gradient_scale for part in known]),
-    )
+    value: Any = 0.0
+    value_scale: Any = 0.0
+    gradients: dict[str, Array] = {}
+    gradient_scales: dict[str, Array] = {}
+    for of_value, of_gradient, known in parts:
+        assert known.observation.value is not None and known.value_scale is not None
+        value = value + of_value * known.observation.value
+        value_scale = value_scale + np.maximum(np.abs(of_value), 1) * known.value_scale
+        for name, gradient in known.observation.gradients.items():
+            scale = known.gradient_scales.get(name, 0.0)
+            gradients[name] = gradients.get(name, 0.0) + of_gradient * gradient
+            gradient_scales[name] = gradient_scales.get(name, 0.0) + max(abs(of_gradient), 1) * scale
+    observation = Observation(np.asarray(value), gradients)
+    return replace(parts[0][2], observation=observation, value_scale=value_scale, gradient_scales=gradient_scales)
 
 
-@cache
-def _explaining_cells(op_class: str) -> tuple[Cell, Cell]:
-    """A prediction is rebuilt from other runs, so it is never bitwise. It is held to what an invariance is."""
-    contract = load_contract()
-    value, gradient = (contract.resolve(f"{what}_invariance", op_class, "float32") for what in ("forward", "gradient"))
-    return value, gradient
+def main_gradient(interface: Interface, observation: Observation) -> Array | None:
+    """Return the gradient for the first input that has one: the new logprobs, the logits or the hidden states."""
+    return observation.gradients.get(interface.differentiable[0].name) if interface.differentiable else None

@@ -2,175 +2,266 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from parity_harness.case import Case, Note
-from parity_harness.comparison import Comparison, Outcome
-from parity_harness.contract.model import INVARIANCES
 from parity_harness.explain import wording
-from parity_harness.explain.causes import STATE, find_cause, find_region
+from parity_harness.explain.causes import exact_cause, loose_cause
 from parity_harness.explain.evidence import Evidence
+from parity_harness.explain.ranges import confining_waivers
 from parity_harness.explain.samples import SAMPLE_SIZE, Sampler
-from parity_harness.explain.shrink import Shrinker
-from parity_harness.explain.state import History, find_history, on_fresh_adapter
-from parity_harness.origin import Origin
-from parity_harness.result import Cause, Example, Finding
-from parity_harness.stored import Answer, Counterexample
-from parity_harness.tally import Tally
+from parity_harness.explain.shrink import BUDGET, Shrinker
+from parity_harness.explain.state import History, find_history, on_fresh_candidate
+from parity_harness.judge.comparison import Comparison
+from parity_harness.judge.outcome import Outcome
+from parity_harness.judge.tally import Tally
+from parity_harness.model.case import Case, Note
+from parity_harness.model.function import Origin
+from parity_harness.model.request import Names
+from parity_harness.model.result import Cause, Example, Finding, Kind
+from parity_harness.model.stored import Answer, Counterexample
+from parity_harness.relations.invariances import INVARIANCES, REPEAT, STATE
 
-_GROUPS: tuple[tuple[str, ...], ...] = (("raises", "shape"), ("edits",), ("off_graph",), ("value", "gradient", "both"))
-_ROUNDS, _STATE_BUDGET, _LONG = 3, 40, 300
+# Failures of one group may share a cause. NaN and exceptions stand apart, so that neither hides a finite difference.
+_GROUPS: tuple[tuple[Kind, ...], ...] = (
+    ("raises", "shape"),
+    ("edits",),
+    ("off_graph",),
+    ("value", "gradient", "both"),
+    ("not_finite",),
+)
+# The most causes that are looked for in one group.
+_ROUNDS = 3
+# Each try at shrinking a fault of state costs a new process.
+_STATE_BUDGET = 40
+_STATE_REPEATS = 64
+# In a sum that is longer than this, which of value and gradient shows a fault is a matter of precision.
+_LONG = 300
 
 
 @dataclass(frozen=True)
 class Explainer:
+    """It explains the failures that `concerns` picks, and shrinks none out of that set."""
+
     comparison: Comparison
     tally: Tally
     origin: Origin
-    pinned: Collection[str]
+    names: Names = field(default_factory=Names)
+    pinned: Collection[str] = ()
+    own_defaults: Mapping[str, Any] = field(default_factory=dict)
+    concerns: Callable[[Outcome], bool] = lambda failure: True
 
     def findings(self) -> list[Finding]:
-        """An invariance that breaks beside a fault of accuracy is most often that fault again, so it is left out."""
-        accuracy = [outcome for outcome in self.tally.failures if not outcome.check]
-        broken = [check for check in INVARIANCES if any(outcome.check == check for outcome in self.tally.failures)]
-        groups = [("", kinds) for kinds in _GROUPS]
-        if broken and all(outcome.case.packed for outcome in accuracy):
-            groups = [(broken[0], tuple(kind for kinds in _GROUPS for kind in kinds))]
         found: dict[object, Finding] = {}
-        for check, kinds in groups:
-            failures = [o for o in self.tally.failures if o.check == check and o.judgment.kind in kinds]
+        for failures in self._groups():
+            if any(finding.kind in _GROUPS[3] for finding in found.values()):
+                # A wrong formula also overflows where the right one does not. In float64, NaN is a fault of its own.
+                failures = [failure for failure in failures if failure.case.dtype == "float64"]
             new: dict[object, Finding] = {}
             for finding in self._explain(failures):
                 new.setdefault(_identity(finding), finding)
-            count = sum(n for (failed, kind, _), n in self.tally.failed.items() if failed == check and kind in kinds)
-            share = self._share(count, check) if len(new) == 1 else ""
             for key, finding in new.items():
-                found.setdefault(key, replace(finding, message=f"{finding.message}{share}."))
+                found.setdefault(key, replace(finding, cases=self._counts(failures)) if len(new) == 1 else finding)
         return list(found.values())
 
     def crash(self, note: Note, outcome: Outcome | None) -> Finding:
         """Return the finding for something that leaves the numbers right, and would stop the trainer."""
         counterexample = self._counterexample(outcome, History()) if outcome else None
-        return Finding("trainer_call", note.message, counterexample=counterexample)
+        return Finding("trainer_call", note.message.removesuffix("."), counterexample=counterexample)
+
+    def _groups(self) -> list[list[Outcome]]:
+        """An invariance that breaks beside a fault of accuracy is most often that fault again, so it is left out."""
+        failures = list(filter(self.concerns, self.tally.failures))
+        accuracy = [outcome for outcome in failures if not outcome.invariance]
+        broken = [[outcome for outcome in failures if outcome.relation == name] for name in INVARIANCES]
+        if any(broken) and all(outcome.case.packed for outcome in accuracy):
+            return [next(filter(None, broken))]
+        groups = [[outcome for outcome in accuracy if outcome.judgment.kind in kinds] for kinds in _GROUPS]
+        return list(filter(None, groups))
 
     def _explain(self, failures: Sequence[Outcome]) -> Iterator[Finding]:
         sampler = Sampler(self.comparison, self.pinned)
         for number in range(_ROUNDS):
-            if not (sample := sampler.sample(failures, certain=number == 0)):
+            sample = sampler.sample(failures, certain=number == 0)
+            if not sample:
                 return
             first, *others = sample
-            if on_fresh_adapter(self.comparison, History(), first.case, first.check).status != "fail":
+            if on_fresh_candidate(self.comparison, History(), first.case, first.invariance).status != "fail":
                 yield self._state(first)
                 return
-            smallest = self._shrink(first, History(), fresh=False)
-            confirmed = on_fresh_adapter(self.comparison, History(), smallest.case, smallest.check)
+            smallest = self._shrunk(first)
+            confirmed = on_fresh_candidate(self.comparison, History(), smallest.case, smallest.invariance)
             smallest = confirmed if confirmed.status == "fail" else first
-            evidence = Evidence(self.comparison, smallest, others, self._matches(), self.tally.cast_down)
-            if cause := STATE if self._is_unsteady(smallest) else find_cause(evidence):
-                failures = sampler.beyond_reach(failures, smallest.case)
-            elif needs := sampler.extras(smallest.case):  # what still fails without those has another cause
-                rests = [sampler.without(outcome, needs) for outcome in others]
-                failures = list(filter(None, rests))
-                evidence = replace(evidence, failures=[o for o, rest in zip(others, rests, strict=True) if not rest])
-                cause = find_cause(evidence) if failures else None
-            else:
-                failures, cause = [], _cause_in_plain(sampler, evidence)
-            yield self._finding(smallest, cause, find_region(evidence), History())
+            evidence = Evidence(self.comparison, smallest, others, self._matches(), self.names, self.own_defaults)
+            alike = failures
+            cause, evidence, failures = self._cause(sampler, evidence, failures)
+            waivers = confining_waivers(evidence, alike) if cause is None or cause.kind != "state" else ()
+            yield replace(self._finding(smallest, cause, History()), waivers=waivers)
 
-    def _shrink(self, start: Outcome, history: History, *, fresh: bool) -> Outcome:
-        comparison = self.comparison
-        if comparison.live is None:
+    def _cause(
+        self, sampler: Sampler, evidence: Evidence, failures: Sequence[Outcome]
+    ) -> tuple[Cause | None, Evidence, Sequence[Outcome]]:
+        """Return the cause, the evidence that it accounts for, and the failures that must have another."""
+        smallest = evidence.smallest
+        if self._is_unsteady(smallest):
+            return Cause(*STATE), evidence, []
+        if cause := exact_cause(evidence):
+            return cause, evidence, sampler.beyond_reach(failures, smallest.case)
+        # Two faults hide each other, so look where only one can act.
+        for where, keeps in self._narrowings(smallest):
+            narrowed = self._within(sampler, evidence, failures, keeps)
+            if narrowed and (cause := exact_cause(narrowed)):
+                rest = [failure for failure in failures if not keeps(failure.case)]
+                return replace(cause, text=f"{cause.text} ({where})"), narrowed, rest
+        if cause := loose_cause(evidence):
+            return cause, evidence, sampler.beyond_reach(failures, smallest.case)
+        needs = sampler.extras(smallest.case)
+        if not needs:
+            return _cause_at_defaults(sampler, evidence), evidence, []
+        # What still fails without the options and inputs that this case needs has another cause.
+        rests = [sampler.without(outcome, needs) for outcome in evidence.failures]
+        own = replace(evidence, failures=[o for o, rest in zip(evidence.failures, rests, strict=True) if not rest])
+        return exact_cause(own) if any(rests) else None, own, list(filter(None, rests))
+
+    def _narrowings(self, smallest: Outcome) -> Iterator[tuple[str, Callable[[Case], bool]]]:
+        problem, interface = self.comparison.problem, self.comparison.interface
+        is_ordinary = problem.is_ordinary(smallest.case)
+        if is_ordinary:
+            yield "on ordinary batches", problem.is_ordinary
+        choices = {o.name: interface.values(smallest.case).get(o.name) for o in interface.options if o.choices}
+
+        def is_alike(case: Case) -> bool:
+            has_choices = choices.items() <= interface.values(case).items()
+            return has_choices and problem.is_ordinary(case) == is_ordinary
+
+        if choices:
+            yield "with " + ", ".join(f"{name}={value!r}" for name, value in choices.items()), is_alike
+
+    def _within(
+        self, sampler: Sampler, evidence: Evidence, failures: Sequence[Outcome], keeps: Callable[[Case], bool]
+    ) -> Evidence | None:
+        """Return the evidence among some of the cases, unless that is all of it, or too little to test a cause on."""
+        if all(keeps(outcome.case) for outcome in evidence.outcomes):
+            return None
+        sample = sampler.sample([failure for failure in failures if keeps(failure.case)], certain=False)
+        if len(sample) <= SAMPLE_SIZE // 2:
+            return None
+        return replace(evidence, failures=sample[1:], matches=[item for item in evidence.matches if keeps(item.case)])
+
+    def _shrunk(self, start: Outcome, history: History | None = None) -> Outcome:
+        """With a `history`, each try is made on a fresh candidate."""
+        comparison, best = self.comparison, start
+        if not comparison.reference.is_live:
             return start
+        stays_ordinary = comparison.problem.is_ordinary(start.case)
 
-        def still_fails(case: Case) -> Outcome | None:
-            if fresh:
-                outcome = on_fresh_adapter(comparison, history, case, start.check)
+        def still_fails(case: Case) -> Case | None:
+            nonlocal best
+            if stays_ordinary and not comparison.problem.is_ordinary(case):
+                return None
+            if history:
+                outcome = on_fresh_candidate(comparison, history, case, start.invariance)
             else:
-                outcome = comparison.evaluate(case, start.check)
-            # In a long sum, which of value and gradient shows a fault is a matter of precision.
-            alike = case.size > _LONG and outcome.judgment.is_numeric and start.judgment.is_numeric
-            return outcome if outcome.status == "fail" and (alike or _way(outcome) == _way(start)) else None
+                outcome = comparison.evaluate(case, start.invariance)
+            is_long_sum = case.size > _LONG and {outcome.judgment.kind, start.judgment.kind} <= set(_GROUPS[3])
+            if (
+                outcome.status != "fail"
+                or not (is_long_sum or _way(outcome) == _way(start))
+                or not self.concerns(outcome)
+            ):
+                return None
+            best = outcome
+            return outcome.case
 
-        shrinker = Shrinker(comparison.target.interface, start, still_fails, self.pinned)
-        shrinker.budget = _STATE_BUDGET if fresh else shrinker.budget
-        return shrinker.shrink(comparison.rules.dtypes)
+        shrinker = Shrinker(
+            comparison.interface, start.case, still_fails, self.pinned, _STATE_BUDGET if history else BUDGET
+        )
+        shrinker.shrink(comparison.rules.dtypes, start.wrong_tokens(comparison.interface))
+        return best
 
     def _is_unsteady(self, outcome: Outcome) -> bool:
-        """Tell whether a case that a fresh adapter fails gives another answer on a later call."""
-        if self.comparison.evaluate(outcome.case, outcome.check).status == "match":
+        """Tell whether a case that a fresh candidate fails gives another answer on a later call."""
+        if self.comparison.evaluate(outcome.case, outcome.invariance).status == "match":
             return True
-        return outcome.judgment.is_numeric and self.comparison.evaluate(outcome.case, "repeat").status == "fail"
+        return outcome.judgment.is_numeric and self.comparison.evaluate(outcome.case, REPEAT).status == "fail"
 
     def _state(self, failure: Outcome) -> Finding:
         found = find_history(self.comparison, failure, self.tally.first_case or failure.case)
         if found is None:
-            finding = self._finding(failure, STATE, "", History())
-            message = f"{finding.message}, late in the sweep; no short run of calls makes a fresh adapter do so"
-            return replace(
-                finding, judgment=wording.judgment(failure, invariance=True), message=message, counterexample=None
-            )
+            finding = self._finding(failure, Cause(*STATE), History())
+            message = f"{finding.message}, late in the sweep; no short run of calls makes it do so when freshly loaded"
+            return replace(finding, message=message, counterexample=None)
         history, outcome = found
-        smallest = self._shrink(outcome, history, fresh=True) if history.repeats <= 64 else outcome
-        finding = self._finding(smallest, STATE, "", history)
+        smallest = self._shrunk(outcome, history) if history.repeats <= _STATE_REPEATS else outcome
         calls = len(history.before(smallest.case)) * history.repeats
-        message = f"A fresh adapter is right, and after {calls:,} earlier call{'s' * (calls > 1)} it is not"
-        return replace(finding, judgment=wording.judgment(smallest, invariance=True), message=message)
+        earlier = "1 earlier call" if calls == 1 else f"{calls:,} earlier calls"
+        message = f"Freshly loaded, {self.names.candidate} is right, and after {earlier} it is not"
+        return replace(self._finding(smallest, Cause(*STATE), history), message=message)
 
-    def _finding(self, outcome: Outcome, cause: Cause | None, region: str, history: History) -> Finding:
-        exact = self.comparison.rules.is_bitwise(outcome.case.dtype)
-        expected = self.comparison.reference.native(outcome.case) if exact else outcome.expectation.observation
+    def _finding(self, outcome: Outcome, cause: Cause | None, history: History) -> Finding:
+        comparison = self.comparison
+        is_exact = comparison.rules.is_bitwise(outcome.case.dtype)
+        expected = comparison.reference.observe(outcome.case) if is_exact else outcome.expectation.observation
         return Finding(
-            judgment=wording.judgment(outcome, invariance=cause is STATE),
-            message=wording.message(outcome, self.comparison.target),
+            judgment=wording.judgment(outcome, is_invariance=cause is not None and cause.kind == "state"),
+            message=wording.message(outcome, comparison.interface, self.names),
+            kind=outcome.judgment.kind,
             cause=cause,
-            region=region if cause is None or cause.kind == "term" else "",
-            example=Example(outcome.case, outcome.check, outcome.canonical or expected, outcome.observed),
+            example=Example(outcome.case, outcome.relation, outcome.plain or expected, outcome.observed),
             counterexample=self._counterexample(outcome, history),
         )
 
     def _counterexample(self, outcome: Outcome, history: History) -> Counterexample:
-        comparison, case = self.comparison, outcome.case
-        reference = comparison.reference
-        expectation = reference.refine(case, reference.expect(case))
-        answer = Answer(case, expectation, reference.native(case), (outcome.check,) if outcome.check else ())
+        comparison, case, reference = self.comparison, outcome.case, self.comparison.reference
+        expectation = reference.refine(case, outcome.expectation)
+        answer = Answer(case, expectation, reference.observe(case), (outcome.relation,) if outcome.relation else ())
         return Counterexample(
             origin=self.origin,
-            interface=comparison.target.interface,
+            reference=comparison.reference_takes,
             rules=comparison.rules,
             answer=answer,
-            check=outcome.check,
+            relation=outcome.relation,
             before=tuple(history.before(case)),
             repeats=history.repeats,
-            narrows=reference.narrows(replace(case, dtype="float64")),
+            uses_float32=reference.uses_float32(replace(case, dtype="float64")),
         )
 
     def _matches(self) -> list[Outcome]:
         """A match that was found bit for bit has no allowance yet, and a prediction needs one."""
-        spread, expect = self.tally.matches, self.comparison.reference.expect
-        return [o if o.expectation.value_scale is not None else replace(o, expectation=expect(o.case)) for o in spread]
+        reference, matches = self.comparison.reference, self.tally.matches
+        for number, match in enumerate(matches):
+            if match.expectation.value_scale is None:
+                matches[number] = replace(match, expectation=reference.expect(match.case))
+        return matches
 
-    def _share(self, count: int, check: str) -> str:
-        counts = [self.tally.invariances[check]] if check else self.tally.regimes.values()
-        total = sum(item.run for item in counts)
-        return f", in {count:,} of {total:,} cases" if count and total > 1 else ""
+    def _counts(self, failures: Sequence[Outcome]) -> tuple[int, int] | None:
+        """Return how many cases fail as these do, which is more than were kept, and how many were compared."""
+        relation, kinds = failures[0].relation, {failure.judgment.kind for failure in failures}
+        failed = sum(n for (name, kind, *_), n in self.tally.failed.items() if name == relation and kind in kinds)
+        total = self.tally.invariances[relation].run if relation else self.tally.run
+        is_whole = all(map(self.concerns, self.tally.failures))
+        return (failed, total) if total > 1 and is_whole else None
 
 
-def _cause_in_plain(sampler: Sampler, evidence: Evidence) -> Cause | None:
+def _cause_at_defaults(sampler: Sampler, evidence: Evidence) -> Cause | None:
     """A second fault that needs an option or an optional input can hide the first. Look where it cannot act."""
     plain = [rest for outcome in evidence.failures if (rest := sampler.without(outcome, sampler.extras(outcome.case)))]
-    cause = find_cause(replace(evidence, failures=plain, matches=[])) if len(plain) >= SAMPLE_SIZE // 2 else None
+    if len(plain) < SAMPLE_SIZE // 2:
+        return None
+    cause = exact_cause(replace(evidence, failures=plain, matches=[]))
     if cause is None or cause.kind not in ("detach", "clamp", "mask", "default"):
         return None
     return replace(cause, text=f"{cause.text} (at the default options; with others, more differs)")
 
 
-def _way(outcome: Outcome) -> tuple[str, str | None, str]:
-    return outcome.check, outcome.judgment.kind, (outcome.observed.error or "").partition(":")[0][:20]
+def _way(outcome: Outcome) -> tuple[str | None, Kind | None, str]:
+    """Return how a case fails: the invariance, the kind, and the type of any exception."""
+    return outcome.relation, outcome.judgment.kind, (outcome.observed.error or "").partition(":")[0][:20]
 
 
 def _identity(finding: Finding) -> object:
     """Return what two findings share if they are one: the cause, and with no cause, the kind of failure."""
     if finding.cause is None:
-        return bool(finding.example and finding.example.observed.error)
+        return finding.kind if finding.kind in ("raises", "not_finite") else None
     return finding.cause.text if finding.cause.kind in ("option", "factor", "term") else finding.cause.kind

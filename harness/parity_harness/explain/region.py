@@ -1,4 +1,4 @@
-"""The cause in which each token's policy term is right, but other tokens are kept than upstream keeps."""
+"""The cause in which each token's policy term is right, but other tokens are kept than the reference keeps."""
 
 from __future__ import annotations
 
@@ -8,61 +8,64 @@ from dataclasses import replace
 
 import numpy as np
 
-from parity_harness.case import Array, Case, Expectation, Observation
-from parity_harness.explain.evidence import Evidence
+from parity_harness.explain.evidence import Evidence, main_gradient
 from parity_harness.explain.substitutions import UNLIMITED
-from parity_harness.interface import with_array, with_options
-from parity_harness.result import Cause
+from parity_harness.model.case import Array, Case, Expectation, Observation
+from parity_harness.model.result import Cause
 
-_POINTS, _ROUNDS = 65, 4
+# An edge is found by scanning this many points, and then again between the last two, so many times.
+_POINTS = 65
+_ROUNDS = 4
 
 
 def trust_region(evidence: Evidence) -> Cause | None:
-    interface, live, smallest = evidence.interface, evidence.comparison.live, evidence.smallest
-    wrong = smallest.judgment.gradient_wrong
-    if live is None or wrong is None or not {"advantage", "sampler"} <= interface.by_role.keys():
+    interface, smallest = evidence.interface, evidence.smallest
+    roles, wrong = interface.by_role, smallest.wrong_tokens(interface)
+    if wrong is None or interface.outputs or not {"new", "old", "advantage"} <= roles.keys():
         return None
-    advantage = interface.by_role["advantage"].name
+    if roles["advantage"].axes != interface.axes:
+        return None
+    advantage = roles["advantage"].name
     limits = _limits(evidence)
-    observed = {outcome.case: outcome.observed.gradient for outcome in (*evidence.failing, *evidence.matches)}
+    observed = {outcome.case: main_gradient(interface, outcome.observed) for outcome in evidence.outcomes}
 
     def as_decided(case: Case) -> Expectation:
-        """Predict upstream with no limits, on the tokens that the candidate's gradient shows it kept."""
-        unlimited = with_options(case, dict.fromkeys(limits, UNLIMITED))
-        dropped = with_array(unlimited, advantage, np.zeros_like(case.arrays[advantage]))
-        ours, kept, gone = observed[case], *(evidence.upstream(c).observation.gradient for c in (unlimited, dropped))
+        """Predict the reference with no limits, on the tokens that the candidate's gradient shows it kept."""
+        unlimited = case.with_options(dict.fromkeys(limits, UNLIMITED))
+        dropped = unlimited.with_array(advantage, np.zeros_like(case.arrays[advantage]))
+        kept, gone = (main_gradient(interface, evidence.reference(c).observation) for c in (unlimited, dropped))
+        ours = observed[case]
         if ours is None or kept is None or gone is None:
             return Expectation(Observation())
         keeps = np.abs(ours - kept) <= np.abs(ours - gone)
-        return evidence.upstream(with_array(unlimited, advantage, case.arrays[advantage] * keeps))
+        return evidence.reference(unlimited.with_array(advantage, case.arrays[advantage] * keeps))
 
     if not limits or not evidence.predicts(as_decided):
         return None
-    token = {
-        f.name: float(smallest.case.arrays[f.name][wrong][0]) for f in interface.present(smallest.case) if f.is_float
-    }
-    trainer, sampler = (token[interface.by_role[role].name] for role in ("trainer", "sampler"))
+    floats = [field for field in interface.present(smallest.case) if field.is_float and field.axes == interface.axes]
+    token = {field.name: float(smallest.case.arrays[field.name][wrong][0]) for field in floats}
+    new, old = token[roles["new"].name], token[roles["old"].name]
     scan = _Scan(evidence, token)
     sign = math.copysign(1.0, token[advantage])
     # It is the region only if the same probabilities differ at any size of advantage, and at any position.
-    if not all(np.all(scan.differs(np.full(3, trainer), size * sign)) for size in (1.0, 8.0)):
+    if not all(np.all(scan.differs(np.full(3, new), size * sign)) for size in (1.0, 8.0)):
         return None
-    if trainer == sampler and not scan.differs(trainer + np.array([-1e-3, 1e-3]), sign).all():
+    if new == old and not scan.differs(new + np.array([-1e-3, 1e-3]), sign).all():
         return Cause("region", "a trust region whose edge is inclusive (>= for >): a token exactly on it is dropped")
-    differences = [text for side in (sign, -sign) for text in scan.describe(side)]
-    differences = differences if len(differences) <= 2 else [*differences[:2], "the other sign differs too"]
-    where = f"at inference probability {math.exp(sampler):.4g}, " + "; ".join(differences)
-    return Cause("region", f"a different trust region: {where}" if differences else "a different trust region")
+    differences = scan.describe(sign)
+    if not differences:  # the edges are where the reference has them, so they do not account for the printed case
+        return None
+    differences += ["the other sign differs too"] if scan.describe(-sign) else []
+    return Cause(
+        "region", f"a different trust region: at old probability {math.exp(old):.4g}, " + "; ".join(differences)
+    )
 
 
 def _limits(evidence: Evidence) -> list[str]:
-    """Return the options that upstream compares something with."""
-    assert evidence.comparison.live is not None
-    case = evidence.smallest.case
-    own = evidence.comparison.live.side.target.interface  # in a diff, it has options that the other side lacks
-    floats = [option.name for option in own.options if option.kind == "float"]
+    """Return the options that the reference compares something with."""
+    floats = [option.name for option in evidence.comparison.reference_takes.options if option.kind == "float"]
     marked = {name: 0.3 + number / 64 for number, name in enumerate(floats)}
-    decisions = evidence.comparison.live.side.trace(with_options(case, marked)).decisions
+    decisions = evidence.comparison.reference.trace(evidence.smallest.case.with_options(marked)).decisions
     seen = {abs(decision.constant) for decision in decisions if decision.constant is not None}
     return [name for name in floats if marked[name] in seen]
 
@@ -72,13 +75,14 @@ def _past(change: float) -> str:
 
 
 class _Scan:
-    """Moves the trainer's probability of one token, and sees where each side keeps it."""
+    """Moves the new probability of one token, and sees where each side keeps it."""
 
     def __init__(self, evidence: Evidence, token: dict[str, float]) -> None:
-        assert evidence.comparison.live is not None
-        self.evidence, self.token, self.roles = evidence, token, evidence.interface.by_role
+        self.evidence = evidence
+        self.token = token
+        self.roles = evidence.interface.by_role
         self.sides: list[Callable[[Case], Observation]] = [
-            evidence.comparison.live.native,
+            evidence.comparison.reference.observe,
             evidence.comparison.candidate.observe,
         ]
 
@@ -88,17 +92,17 @@ class _Scan:
 
     def describe(self, advantage: float) -> list[str]:
         parts = []
-        for end, verb in ((1.0, "rises"), (1e-6 * math.exp(self.token[self.roles["sampler"].name]), "falls")):
+        for end, verb in ((1.0, "rises"), (1e-6 * math.exp(self.token[self.roles["old"].name]), "falls")):
             theirs, ours = (self._edge(side, advantage, end) for side in self.sides)
             if ours != theirs:
                 parts.append(
                     f"with a {'positive' if advantage > 0 else 'negative'} advantage, a token whose probability {verb} "
-                    f"is {ours} (upstream: {theirs})"
+                    f"is {ours} ({self.evidence.names.reference}: {theirs})"
                 )
         return parts
 
     def _edge(self, side: Callable[[Case], Observation], advantage: float, end: float) -> str:
-        start = low = math.exp(self.token[self.roles["sampler"].name])
+        start = low = math.exp(self.token[self.roles["old"].name])
         for _ in range(_ROUNDS):
             points = np.linspace(low, end, _POINTS)
             dropped = np.flatnonzero(~self._keeps(side, np.log(points), advantage)[1:])
@@ -112,10 +116,11 @@ class _Scan:
         smallest, gradients = self.evidence.smallest.case, []
         for value in (advantage, 0.0):
             columns = {name: np.full(len(logprobs), other) for name, other in self.token.items()}
-            columns[self.roles["trainer"].name] = np.minimum(logprobs, 0.0)
+            columns[self.roles["new"].name] = np.minimum(logprobs, 0.0)
             columns[self.roles["advantage"].name] = np.full(len(logprobs), value)
-            case = self.evidence.comparison.target.token_case(columns, "float64", "steered")
+            case = self.evidence.comparison.problem.token_case(columns, "float64", "steered")
             arrays = {name: array for name, array in case.arrays.items() if name in smallest.arrays}
-            gradient = side(replace(case, arrays=arrays, options=smallest.options)).gradient
+            observed = side(replace(case, arrays=arrays, options=smallest.options))
+            gradient = main_gradient(self.evidence.interface, observed)
             gradients.append(np.zeros(len(logprobs)) if gradient is None else gradient.ravel())
         return gradients[0] != gradients[1]

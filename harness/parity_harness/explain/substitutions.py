@@ -1,116 +1,121 @@
-"""Causes of the form: the candidate is upstream, given other options or other inputs."""
+"""Causes of the form: the candidate is the reference, given other options or other inputs."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from parity_harness.case import Array, Case
 from parity_harness.explain.evidence import Evidence
-from parity_harness.interface import Field, Interface, with_array, with_options
-from parity_harness.result import Cause
+from parity_harness.model.case import Array, Case, Expectation
+from parity_harness.model.interface import Field, Interface
+from parity_harness.model.result import Cause
+from parity_harness.trainers.names import concept_of
 
 Change = Callable[[Case], Case]
+# An option that is set to this never limits anything.
 UNLIMITED = 1e30
 
 
 def substitution(evidence: Evidence) -> Cause | None:
-    for cause, change in (*_inputs(evidence.interface), *_options(evidence.interface)):
-        if evidence.predicts(lambda case, change=change: evidence.upstream(change(case))):  # type: ignore[misc]
+    def predicted(change: Change, case: Case) -> Expectation:
+        return evidence.reference(change(case))
+
+    printed = evidence.smallest.case
+    for cause, change in (*_inputs(evidence.interface), *_dual_clip(evidence), *_options(evidence.interface)):
+        if _differs(evidence.interface, change(printed), printed) and evidence.predicts(partial(predicted, change)):
             return cause
     return None
 
 
-def option_values(interface: Interface, case: Case) -> dict[str, Any]:
-    return {**interface.defaults, **case.options}
+def _differs(interface: Interface, changed: Case, case: Case) -> bool:
+    return changed.arrays is not case.arrays or interface.values(changed) != interface.values(case)
+
+
+def _dual_clip(evidence: Evidence) -> Iterator[tuple[Cause, Change]]:
+    """The candidate need not take the option at all."""
+    for option in evidence.comparison.reference_takes.options:
+        if concept_of(option.name, option.default, takes_rewards=False) == "dual_clip":
+            text = f"no dual clip: where the advantage is negative, {evidence.names.reference} caps the ratio at {option.name}"
+            yield Cause("clamp", text), partial(Case.with_options, options={option.name: UNLIMITED})
 
 
 def _options(interface: Interface) -> Iterator[tuple[Cause, Change]]:
-    def setting(values: Callable[[dict[str, Any]], dict[str, Any]]) -> Change:
-        return lambda case: with_options(case, values(option_values(interface, case)))
+    def setting(text: str, values: Callable[[Mapping[str, Any]], dict[str, Any]]) -> tuple[Cause, Change]:
+        return Cause("option", text), lambda case: case.with_options(values(interface.values(case)))
 
-    def constant(name: str, value: Any) -> Change:
-        return setting(lambda _: {name: value})
+    def constant(text: str, name: str, value: Any) -> tuple[Cause, Change]:
+        return setting(f"the option {name} is ignored: {text}", lambda now: {name: value})
 
-    def from_others(sources: dict[str, str]) -> Change:
-        return setting(lambda now: {name: now[source] for name, source in sources.items()})
+    def unset_at_zero(name: str) -> tuple[Cause, Change]:
+        text = f"the option {name} is ignored when it is 0, and its default is used instead"
+        return setting(text, lambda now: {name: now[name] or interface.defaults[name]})
 
-    def unset_at_zero(name: str) -> Change:
-        return setting(lambda now: {name: now[name] or interface.defaults[name]})
+    def squared(name: str) -> tuple[Cause, Change]:
+        return setting(f"the option {name} is applied twice", lambda now: {name: now[name] and now[name] ** 2})
 
-    def squared(name: str) -> Change:
-        return setting(lambda now: {name: now[name] * now[name]})
+    def from_others(text: str, sources: Mapping[str, str]) -> tuple[Cause, Change]:
+        return setting(text, lambda now: {name: now[source] for name, source in sources.items()})
 
     numbers = [option.name for option in interface.options if option.kind == "float"]
-    for option in (option for option in interface.options if option.kind != "other"):
-        name = option.name
+    for option in interface.options:
         values = {"float": (1.0,), "bool": (False, True)}.get(option.kind, option.choices)
-        for value in dict.fromkeys((*([] if option.required else [option.default]), *values)):
-            yield (
-                Cause("option", f"the option {name} is ignored: it acts as if always {value!r}"),
-                constant(name, value),
-            )
+        usual = [] if option.required or option.kind == "other" else [option.default]
+        for value in dict.fromkeys((*usual, *values)):
+            yield constant(f"it acts as if always {value!r}", option.name, value)
         if option.kind == "float":
-            yield Cause("option", f"the option {name} is ignored: its limit never applies"), constant(name, UNLIMITED)
-        if option.kind == "float" and option.default:
-            text = f"the option {name} is ignored when it is 0, and its default is used instead"
-            yield Cause("option", text), unset_at_zero(name)
-        if option.kind == "float":
-            yield Cause("option", f"the option {name} is applied twice"), squared(name)
+            yield constant("its limit never applies", option.name, UNLIMITED)
+            yield from [unset_at_zero(option.name)] if option.default else []
+            yield squared(option.name)
     for first, second in itertools.permutations(numbers, 2):
         if first < second:
-            text = f"the options {first} and {second} are swapped"
-            yield Cause("option", text), from_others({first: second, second: first})
-        yield (
-            Cause("option", f"the option {first} is ignored, and {second} used in its place"),
-            from_others({first: second}),
-        )
+            yield from_others(f"the options {first} and {second} are swapped", {first: second, second: first})
+        yield from_others(f"the option {first} is ignored, and {second} used in its place", {first: second})
 
 
 def _inputs(interface: Interface) -> Iterator[tuple[Cause, Change]]:
-    def changing(field: Field, change: Callable[[Array], Array | None]) -> Change:
-        return lambda case: (
-            with_array(case, field.name, change(case.arrays[field.name])) if field.name in case.arrays else case
-        )
-
     for field in interface.fields:
         name = field.name
         if field.role == "task":
-            yield (
-                Cause("pooled", "the tasks are pooled: it normalises over the whole batch"),
-                changing(field, np.zeros_like),
-            )
+            yield _changing(field, np.zeros_like, "pooled", "the tasks are pooled: it normalises over the whole batch")
         if field.role == "group":
             text = f"the groups in {name} are ignored: the whole batch is one group"
-            yield Cause("normaliser", text), changing(field, np.zeros_like)
+            yield _changing(field, np.zeros_like, "normaliser", text)
         if field.role == "weight":
-            yield Cause("weights", f"the weights in {name} are ignored"), changing(field, np.ones_like)
-            for what, change in (("applied twice", _squared), ("taken without their sign", np.abs)):
-                yield Cause("weights", f"the weights in {name} are {what}"), changing(field, change)
-            text = f"the weights in {name} are used only as a mask"
-            yield Cause("weights", text), changing(field, lambda values: (values != 0).astype(values.dtype))
+            yield _changing(field, np.ones_like, "weights", f"the weights in {name} are ignored")
+            yield _changing(field, _squared, "weights", f"the weights in {name} are applied twice")
+            yield _changing(field, np.abs, "weights", f"the weights in {name} are taken without their sign")
+            yield _changing(field, _as_mask, "weights", f"the weights in {name} are used only as a mask")
         if field.role == "mask":
-            yield Cause("mask", f"the mask {name} is ignored"), changing(field, np.ones_like)
-            yield Cause("mask", f"the mask {name} is inverted"), changing(field, np.logical_not)
+            yield _changing(field, np.ones_like, "mask", f"the mask {name} is ignored")
+            yield _changing(field, np.logical_not, "mask", f"the mask {name} is inverted")
         if field.role in ("mask", "weight", "advantage") and "token" in field.axes:
             kind = {"mask": "mask", "weight": "weights"}.get(field.role, "shift")
             for step, fill in itertools.product((1, -1), (0, 1, None)):
                 text = f"a shifted {field.role}: {name} is read one position {'late' if step > 0 else 'early'}"
-                yield Cause(kind, text), changing(field, _shifting(step, fill))
+                yield _changing(field, partial(_shifted, step=step, fill=fill), kind, text)
+
+
+def _changing(field: Field, change: Callable[[Array], Array], kind: str, text: str) -> tuple[Cause, Change]:
+    def changed(case: Case) -> Case:
+        return case.with_array(field.name, change(case.arrays[field.name])) if field.name in case.arrays else case
+
+    return Cause(kind, text), changed
 
 
 def _squared(values: Array) -> Array:
     return np.square(values, dtype=np.float64)
 
 
-def _shifting(step: int, fill: int | None) -> Callable[[Array], Array]:
-    def shifted(values: Array) -> Array:
-        rolled = np.roll(values, step, -1)
-        if fill is not None and values.size:
-            rolled[..., min(step, 0)] = fill
-        return rolled
+def _as_mask(values: Array) -> Array:
+    return (values != 0).astype(values.dtype)
 
-    return shifted
+
+def _shifted(values: Array, step: int, fill: int | None) -> Array:
+    rolled = np.roll(values, step, -1)
+    if fill is not None and values.size:
+        rolled[..., min(step, 0)] = fill
+    return rolled

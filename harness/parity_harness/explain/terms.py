@@ -1,6 +1,6 @@
 """Causes of the form: one term, or the whole result, carries a wrong factor.
 
-Upstream's terms are found from outside: an option in which it is linear scales one.
+The reference's terms are found from outside: an option in which it is linear scales one.
 """
 
 from __future__ import annotations
@@ -8,73 +8,91 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from parity_harness.case import Array, Case, Expectation
-from parity_harness.comparison import Outcome
-from parity_harness.explain.evidence import Evidence, Prediction, combine
-from parity_harness.explain.substitutions import option_values
-from parity_harness.interface import Interface, with_options
-from parity_harness.result import Cause
+from parity_harness.explain.evidence import Evidence, Prediction, combine, main_gradient
+from parity_harness.judge.outcome import Outcome
+from parity_harness.model.case import Array, Case, Expectation, Observation
+from parity_harness.model.interface import Interface
+from parity_harness.model.result import Cause
 
-_KL_TERM = "the KL term"
 # Finding the terms takes only a few cases. A cause that is built on them is still tested on all.
 _TRIED = 6
+# How much a case in each dtype counts for, in choosing where to measure a factor.
+_PRECISION = {"float64": 1e9, "float32": 1e4}
 
 
 @dataclass(frozen=True)
 class Term:
-    """`rest` predicts upstream without the term. It is None for a whole output, which `select` picks out."""
+    """The whole result, one output that `select` picks out, or what an `option` scales, which `rest` leaves out."""
 
     name: str
-    rest: Prediction | None = None
     select: Array | float = 1.0
     option: str = ""
+    rest: Prediction | None = None
 
 
 def wrong_factor(evidence: Evidence) -> Cause | None:
     for term in _terms(evidence):
-
-        def scaled(value: float, gradient: float, case: Case, term: Term = term) -> Expectation:
-            whole = (1 + (value - 1) * np.asarray(term.select), gradient, evidence.upstream(case))
-            return (
-                combine(whole, (np.asarray(1 - value), 1 - gradient, term.rest(case))) if term.rest else combine(whole)
-            )
-
         for value, gradient in ((1.0, 0.0), (-1.0, -1.0), (0.0, 0.0), _fit(evidence, term)):
-            if evidence.predicts(lambda case: scaled(value, gradient, case)):  # noqa: B023
-                return _name_factors(term.name, value, gradient)
+            if evidence.predicts(partial(_scaled, evidence, term, value, gradient)):
+                return _name_factors(term, value, gradient)
         for text, factor in _normalisers(evidence.interface):
-            if evidence.predicts(lambda case: scaled(factor(case), factor(case), case)):  # noqa: B023
+            if evidence.predicts(partial(_normalised, evidence, term, factor)):
                 return Cause("normaliser", f"a different normaliser: {term.name} is {text}")
     return None
 
 
 def varying_factor(evidence: Evidence) -> Cause | None:
     """Test for one factor on all of a case's tokens, which differs from case to case."""
-    observed = {outcome.case: outcome.observed for outcome in (*evidence.failing, *evidence.matches)}
-    outputs = evidence.comparison.target.outputs
+    interface = evidence.interface
+    observed = {outcome.case: outcome.observed for outcome in evidence.outcomes}
+
+    def per_token(observation: Observation) -> Array | None:
+        return observation.value if interface.outputs else main_gradient(interface, observation)
 
     def rescaled(case: Case) -> Expectation:
-        known = evidence.upstream(case)
-        ours, theirs = (side.value if outputs else side.gradient for side in (observed[case], known.observation))
+        known = evidence.reference(case)
+        ours, theirs = per_token(observed[case]), per_token(known.observation)
         if ours is None or theirs is None or not theirs.size:
             return known
-        if not outputs:
-            factor = _ratio(ours, theirs)
-            return combine((np.asarray(factor), factor, known))
-        return combine((np.reshape([_ratio(*pair) for pair in zip(ours, theirs, strict=True)], (-1, 1, 1)), 1.0, known))
+        if not interface.outputs:
+            return combine((_ratio(ours, theirs), _ratio(ours, theirs), known))
+        factors = [_ratio(*pair) for pair in zip(ours, theirs, strict=True)]
+        return combine((np.reshape(factors, (-1, *[1] * (ours.ndim - 1))), factors[0], known))
 
     def shows_it(outcome: Outcome) -> bool:
         """With one token, or with equal ones, any difference at all looks like a factor."""
-        wrong = outcome.judgment.value_wrong if outputs else outcome.judgment.gradient_wrong
-        ours = outcome.observed.value if outputs else outcome.observed.gradient
-        return wrong is not None and ours is not None and len(np.unique(np.abs(ours[wrong]))) > 2
+        ours = per_token(outcome.observed)
+        return ours is not None and outcome.wrong_tokens(interface) is not None and len(np.unique(np.abs(ours))) > 3
 
     if sum(map(shows_it, evidence.failing)) < 2 or not evidence.predicts(rescaled):
         return None
     return Cause("normaliser", "a different normaliser: each case is off by one factor, which varies between cases")
+
+
+def lies_in_term(evidence: Evidence) -> Cause | None:
+    """Test whether the sides agree without a lesser term. To blame one that is nearly all the loss says nothing."""
+    terms = [term for term in _terms(evidence) if term.option]
+    guilty = [
+        term
+        for term in terms
+        if all(evidence.passes_precisely(outcome.case.with_options({term.option: 0.0})) for outcome in evidence.failing)
+    ]
+    if len(guilty) != 1 or abs(evidence.interface.defaults.get(guilty[0].option) or 0.0) >= 1:
+        return None
+    return Cause("term", f"{guilty[0].name} differs: with {guilty[0].option} = 0 the two sides agree")
+
+
+def _scaled(evidence: Evidence, term: Term, value: float, gradient: float, case: Case) -> Expectation:
+    whole = (1 + (value - 1) * np.asarray(term.select), gradient, evidence.reference(case))
+    return combine(whole, (1 - value, 1 - gradient, term.rest(case))) if term.rest else combine(whole)
+
+
+def _normalised(evidence: Evidence, term: Term, factor: Callable[[Case], float], case: Case) -> Expectation:
+    return _scaled(evidence, term, factor(case), factor(case), case)
 
 
 def _ratio(ours: Array, theirs: Array) -> float:
@@ -83,109 +101,124 @@ def _ratio(ours: Array, theirs: Array) -> float:
     return ratio if 1e-7 < ratio < 1e7 else 1.0
 
 
-def lies_in_term(evidence: Evidence) -> Cause | None:
-    """Test whether the sides agree without the KL term. To blame the policy term, nearly all the loss, says nothing."""
-    terms = [term for term in _terms(evidence) if term.option]
-    guilty = [
-        term
-        for term in terms
-        if all(evidence.passes_precisely(with_options(o.case, {term.option: 0.0})) for o in evidence.failing)
-    ]
-    if len(guilty) != 1 or len(terms) < 2 or not guilty[0].name.startswith(_KL_TERM):
-        return None
-    return Cause("term", f"{guilty[0].name} differs: with {guilty[0].option} = 0 the two sides agree")
-
-
 def _terms(evidence: Evidence) -> Iterator[Term]:
-    outputs = evidence.comparison.target.outputs
-    for number, name in enumerate(outputs):
-        yield Term(f"the output {name}", select=(np.arange(len(outputs)) == number)[:, None, None])
-    if len(outputs) != 1:
-        yield Term("the whole result" if outputs else "the loss")
-    for name in (option.name for option in evidence.interface.options if option.kind == "float"):
+    interface = evidence.interface
+    outputs = interface.outputs
+    yield Term("the result" if outputs else "the loss")
+    for number, name in enumerate(outputs if len(outputs) > 1 else ()):
+        is_it = np.arange(len(outputs)) == number
+        yield Term(f"the output {name}", select=is_it.reshape(-1, *[1] * len(interface.output_axes)))
+    for option in interface.options:
+        at = partial(_with_option_times, evidence, option.name)
+        if option.kind == "float" and not option.problem(0.0) and _is_linear(evidence, at):
+            yield Term(_name_of_term(option.name), option=option.name, rest=partial(at, 0.0))
 
-        def at(factor: float, case: Case, name: str = name) -> Expectation:
-            return evidence.upstream(with_options(case, {name: factor * option_values(evidence.interface, case)[name]}))
 
-        if _is_linear(evidence, at):
-            label = _KL_TERM if "kl" in name else "the policy term" if "adv" in name else "the term"
-            yield Term(f"{label} (scaled by {name})", lambda case, at=at: at(0.0, case), option=name)  # type: ignore[misc]
+def _name_of_term(option: str) -> str:
+    kind = next((kind for word, kind in (("kl", "KL "), ("adv", "policy ")) if word in option.split("_")), "")
+    return f"the {kind}term (scaled by {option})"
+
+
+def _with_option_times(evidence: Evidence, name: str, factor: float, case: Case) -> Expectation:
+    value = evidence.interface.values(case)[name]
+    return evidence.reference(case.with_options({name: value and factor * value}))
 
 
 def _is_linear(evidence: Evidence, at: Callable[[float, Case], Expectation]) -> bool:
     """Tell whether an option matters, and doubling it doubles its effect, on the cases at hand."""
     matters = False
     for outcome in (*evidence.failing[:_TRIED], *evidence.matches[:_TRIED]):
-        case, once = outcome.case, outcome.expectation
-        none, twice = at(0.0, case), at(2.0, case)
-        if not evidence.agrees(
-            outcome, once.observation, combine((np.asarray(0.5), 0.5, none), (np.asarray(0.5), 0.5, twice))
-        ):
+        once, twice = outcome.expectation.observation, at(2.0, outcome.case)
+        if not evidence.agrees(outcome, once, combine((0.5, 0.5, at(0.0, outcome.case)), (0.5, 0.5, twice))):
             return False
-        matters |= not evidence.agrees(outcome, once.observation, twice)
+        matters |= not evidence.agrees(outcome, once, twice)
     return matters
 
 
 def _fit(evidence: Evidence, term: Term) -> tuple[float, float]:
     """Estimate the factors on the term's value and gradient, where the term stands out most from rounding."""
+    interface = evidence.interface
 
-    def factor(part: str) -> float:
+    def factor(part: Callable[[Observation], Array | None], scale: Callable[[Expectation], Array | None]) -> float:
         best, estimate = 0.0, 1.0
         for outcome in evidence.failing:
-            ours, theirs = getattr(outcome.observed, part), getattr(outcome.expectation.observation, part)
-            rest = getattr(term.rest(outcome.case).observation, part) if term.rest else 0.0
-            if ours is None or theirs is None or rest is None or not theirs.size:
+            ours, theirs = part(outcome.observed), part(outcome.expectation.observation)
+            rest = part(term.rest(outcome.case).observation) if term.rest else 0.0
+            size = scale(outcome.expectation)
+            if ours is None or theirs is None or rest is None or size is None or not theirs.size:
                 continue
-            share = (theirs - rest) * (term.select if part == "value" else 1.0)
-            clarity = np.nan_to_num(np.abs(share) / getattr(outcome.expectation, f"{part}_scale")) * _precision(outcome)
+            share = (theirs - rest) * (term.select if theirs is outcome.expectation.observation.value else 1.0)
+            clarity = np.nan_to_num(np.abs(share) / size) * _PRECISION.get(outcome.dtype, 1.0)
             if clarity.max() > best:
                 at = clarity.argmax()
-                best, estimate = clarity.max(), 1 + float((ours - theirs).flat[at] / share.flat[at])
-        return float(f"{estimate:.7g}") if math.isfinite(estimate) else 1.0
+                best, estimate = clarity.max(), 1 + float(np.ravel(ours - theirs)[at] / np.ravel(share)[at])
+        return estimate if math.isfinite(estimate) else 1.0
 
-    return factor("value"), factor("gradient")
+    name = interface.differentiable[0].name if interface.differentiable else ""
+    of_value = factor(lambda observation: observation.value, lambda known: known.value_scale)
+    of_gradient = factor(partial(main_gradient, interface), lambda known: known.gradient_scales.get(name))
+    return _tidy(of_value), _tidy(of_gradient if name else of_value)
 
 
-def _precision(outcome: Outcome) -> float:
-    return {"float64": 1e9, "float32": 1e4}.get(outcome.case.dtype, 1.0)
+def _tidy(factor: float) -> float:
+    """A factor that was measured in float32 is good to about seven digits."""
+    short = float(f"{factor:.4g}")
+    return short if math.isclose(short, factor, rel_tol=2e-7) and short != 1 else float(f"{factor:.12g}")
 
 
-def _name_factors(term: str, value: float, gradient: float) -> Cause:
+def _name_factors(term: Term, value: float, gradient: float) -> Cause:
+    name = term.name
+    value, gradient = (float(f"{factor:.8g}") for factor in (value, gradient))
     if (value, gradient) == (1.0, 0.0):
-        return Cause("detach", f"{term} is detached from the graph")
+        return Cause("detach", f"{name} is detached from the graph")
     if value == gradient == 0.0:
-        return Cause("term", f"{term} is missing")
+        return Cause("term", f"{name} is missing")
     if (value, gradient) == (0.0, 1.0):
-        return Cause("term", f"{term} is missing from the value, though not from the gradient")
-    if value != gradient and 1.0 not in (value, gradient):
-        return Cause("factor", f"constant factors on {term}: {value:g} on its value, and {gradient:g} on its gradient")
-    factor = gradient if value == 1.0 else value
-    what = term if value == gradient or "output" in term else f"the {'gradient' if value == 1.0 else 'value'} of {term}"
+        return Cause("term", f"{name} is missing from the value, though not from the gradient")
+    if math.isclose(value, gradient, rel_tol=1e-6) and (value == 1) == (gradient == 1):
+        factor, what = value, name
+    elif 1.0 in (value, gradient):
+        factor, what = (gradient, f"the gradient of {name}") if value == 1.0 else (value, f"the value of {name}")
+    else:
+        return Cause("factor", f"constant factors on {name}: {value:g} on its value, and {gradient:g} on its gradient")
     return Cause(
-        "factor", f"{what} has the opposite sign" if factor == -1 else f"a constant factor of {factor:.7g} on {what}"
+        "factor", f"{what} has the opposite sign" if factor == -1 else f"a constant factor of {factor:.8g} on {what}"
     )
 
 
 def _normalisers(interface: Interface) -> Iterator[tuple[str, Callable[[Case], float]]]:
-    def total(role: str) -> Callable[[Case], float]:
-        def count(case: Case) -> float:
-            mask, values = interface.array(case, "mask"), interface.array(case, role)  # type: ignore[arg-type]
-            assert mask is not None
-            return float(np.sum(mask if values is None else mask * values.astype(float)))
+    def active(case: Case) -> float:
+        return float(interface.active(case).sum())
 
-        return count
+    def weights(case: Case) -> float:
+        values = interface.array(case, "weight")
+        if values is None or values.shape != interface.shape(case):
+            return active(case)
+        return float(np.sum(interface.active(case) * values.astype(float)))
 
-    if "mask" not in interface.by_role:
-        return
-    active = total("mask")
-    counts = {"the number of active tokens": active, "the sum of the weights": total("weight")}
-    counts["the length"] = lambda case: interface.shape(case)[-1]
-    counts["the number of rows"] = lambda case: interface.shape(case)[0] if "row" in interface.axes else 1
+    def rows(case: Case) -> float:
+        """Under a step's totals, the rows are those of the whole step."""
+        if case.totals:
+            return case.totals.sequences / case.totals.ranks
+        return float(interface.active(case).any(axis=-1).sum())
+
+    def inverse(count: Callable[[Case], float], case: Case) -> float:
+        return 1 / (count(case) or 1)
+
+    counts: dict[str, Callable[[Case], float]] = {
+        "the number of active tokens": active,
+        "the sum of the weights": weights,
+        "the length": lambda case: interface.shape(case)[-1],
+    }
+    if "row" in interface.axes:
+        counts |= {"the number of rows": lambda case: interface.shape(case)[0], "the rows that count": rows}
     for name, count in counts.items():
-        yield f"divided by {name}", lambda case, count=count: 1 / (count(case) or 1)  # type: ignore[misc]
+        yield f"divided by {name}", partial(inverse, count)
         yield f"multiplied by {name}", count
     yield (
         "divided by the length instead of the active tokens",
         lambda case: active(case) / (interface.tokens(case) or 1),
     )
+    if "row" in interface.axes:
+        yield "divided by the rows instead of the active tokens", lambda case: active(case) / interface.shape(case)[0]
     yield "whitened with the biased variance", lambda case: math.sqrt(active(case) / max(active(case) - 1, 1))

@@ -4,50 +4,55 @@ from __future__ import annotations
 
 import numpy as np
 
-from parity_harness.comparison import Outcome
-from parity_harness.targets.base import Target
-
-_WHEN = {
-    "repeat": "when the same call is made twice",
-    "after_others": "when other calls come before it and before its backward pass",
-    "masked_values": "with other finite values at the masked positions",
-    "padding": "when masked padding is appended",
-    "chunking": "when the sequence is given in two chunks",
-    "strided": "when the inputs are not contiguous",
-}
+from parity_harness.judge.outcome import Outcome
+from parity_harness.model.interface import Interface
+from parity_harness.model.request import Names
 
 
-def judgment(outcome: Outcome, *, invariance: bool) -> str:
+def judgment(outcome: Outcome, *, is_invariance: bool = False) -> str:
     kind = outcome.judgment.kind
-    what = "gradient" if kind in ("gradient", "off_graph") else "forward"
-    return f"{what}_{'invariance' if invariance or outcome.check or kind == 'edits' else 'accuracy'}"
+    what = "gradient" if kind == "off_graph" or outcome.judgment.parts == {"gradient"} else "forward"
+    return f"{what}_{'invariance' if is_invariance or outcome.invariance or kind == 'edits' else 'accuracy'}"
 
 
-def message(outcome: Outcome, target: Target) -> str:
+def message(outcome: Outcome, interface: Interface, names: Names) -> str:
     observed, kind = outcome.observed, outcome.judgment.kind
-    value = "loss"
-    if target.outputs:
-        wrong = outcome.judgment.value_wrong
-        names = [name for at, name in enumerate(target.outputs) if wrong is None or wrong[at].any()]
-        value = f"output ({' and '.join(names)})"
+    result, candidate = _result(outcome, interface), sentence_start(names.candidate)
     if kind == "raises":
-        return f"The adapter {observed.error}" + (f", {_WHEN[outcome.check]}" if outcome.check else "")
+        when = f", {outcome.invariance.when}" if outcome.invariance else ""
+        return f"{candidate} {observed.error}{when}"
     if kind == "shape":
         assert observed.value is not None and outcome.expectation.observation.value is not None
         ours, theirs = (list(side.shape[1:]) for side in (observed.value, outcome.expectation.observation.value))
-        return f"The result has the shape {ours}, and upstream's has {theirs}"
+        return f"The result has the shape {ours}, and {names.reference}'s has {theirs}"
     if kind == "edits":
-        return f"The adapter changes its input {', '.join(observed.edited)}, which the trainer goes on using"
+        return f"{candidate} changes its input {', '.join(observed.edited)}, which the trainer goes on using"
     if kind == "off_graph":
-        return f"The {value} is not on the graph, so it gives no gradient"
-    if outcome.check:
-        return f"The {'gradient' if kind == 'gradient' else value} changes {_WHEN[outcome.check]}"
-    where = " in upstream's compute_loss, on packed sequences" if outcome.case.packed else ""
-    if observed.value is not None and not np.isfinite(observed.value).all():
-        what = "NaN" if np.isnan(observed.value).any() else "infinite"
-        return f"The {value} is {what} where upstream's is finite{where}"
-    if kind == "gradient":
-        return f"The {value} agrees but its gradient does not{where}"
-    if kind == "value" and observed.gradient is not None:
-        return f"The {value} differs though its gradient agrees{where}"
-    return f"The {value} and its gradient differ{where}" if kind == "both" else f"The {value} differs{where}"
+        return f"The {result} of {names.candidate} is not on the graph, so it gives no gradient"
+    is_gradient = outcome.judgment.parts == {"gradient"}
+    if outcome.invariance:
+        return f"The {'gradient' if is_gradient else result} changes {outcome.invariance.when}"
+    where = ", on packed sequences" if outcome.case.packed else ""
+    if kind == "not_finite":
+        assert observed.value is not None
+        parts = observed.gradients.values() if is_gradient else [observed.value]
+        what = "NaN" if any(np.isnan(part).any() for part in parts) else "infinite"
+        return f"The {'gradient' if is_gradient else result} is {what} where {names.reference}'s is finite{where}"
+    if is_gradient:
+        return f"The {result} agrees but its gradient does not{where}"
+    if kind == "value" and observed.gradients:
+        return f"The {result} differs though its gradient agrees{where}"
+    return f"The {result} and its gradient differ{where}" if kind == "both" else f"The {result} differs{where}"
+
+
+def sentence_start(name: str) -> str:
+    """A revision or a file keeps its own spelling."""
+    return name[0].upper() + name[1:] if name.split()[0] in ("the", "this", "upstream") else name
+
+
+def _result(outcome: Outcome, interface: Interface) -> str:
+    if not interface.outputs:
+        return "loss"
+    wrong = outcome.judgment.value_wrong
+    names = [name for place, name in enumerate(interface.outputs) if wrong is None or wrong[place].any()]
+    return "result" if names == ["result"] else f"output ({' and '.join(names)})"

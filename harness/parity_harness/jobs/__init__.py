@@ -1,1 +1,1 @@
-"""One module for each kind of request. All are the one engine, with different sides."""
+"""What the commands do with the engine. Each job runs in the command, with its sides in processes of their own."""

@@ -5,18 +5,18 @@ from __future__ import annotations
 import ast
 import itertools
 import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
-from parity_harness.case import Case
-from parity_harness.jobs.check import Checker, load_of, sweep_all
-from parity_harness.jobs.session import Context
-from parity_harness.mutation import mutations
-from parity_harness.request import Audit
-from parity_harness.result import Audited, Mutant, Progress
-from parity_harness.sides.candidate import Candidate
-from parity_harness.sweep import Sweeper
+from parity_harness.jobs.compare import Check, refuse_unknown
+from parity_harness.jobs.mutation import mutations
+from parity_harness.jobs.pairs import Sides, open_pair, paired_again
+from parity_harness.model.case import Case, Expectation
+from parity_harness.model.function import Loaded
+from parity_harness.model.result import Audited, Mutant
+from parity_harness.sides.base import Worker
+from parity_harness.sides.forked import ForkedSide
 from parity_stubs.errors import ParityError
 
 MAX_MUTANTS = 2000
@@ -24,69 +24,79 @@ MAX_MUTANTS = 2000
 _PATIENCE = 5
 
 
-def audit(request: Audit, context: Context) -> Audited:
-    with Candidate(context.nursery, load_of(request.check)) as candidate:
+def audit(worker: Worker, sides: Sides) -> Audited:
+    with open_pair(worker, sides) as pair:
+        refuse_unknown(pair)
         start = time.monotonic()
-        clean = Checker(request.check, candidate)
-        sweep_all(clean, context)
-        patience = _PATIENCE * (time.monotonic() - start)
+        clean = Check(pair)
+        clean.sweep(worker)
+        trial = _Trial(worker, clean, _PATIENCE * (time.monotonic() - start))
         result = clean.result()
         if result.findings:
             return Audited(result)
-        cases = list(clean.plan.cases() if clean.steering else clean.cases())
-        reached = candidate.lines_run(cases)
-        files = [file for file in candidate.loaded.hashes if any(file == seen for seen, _ in reached)]
-        folder = Path(candidate.loaded.file).parent
-        files += [file for file in candidate.loaded.hashes if file not in files and Path(file).parent == folder]
-
-    modules = {file: ast.parse(Path(file).read_bytes(), file) for file in files}
-    planned = [(file, mutation) for file, module in modules.items() for mutation in mutations(module)]
-    if not 0 < len(planned) <= MAX_MUTANTS:
-        raise ParityError(
-            f"The adapter's files give {len(planned):,} mutants, and an audit needs 1 to {MAX_MUTANTS:,}."
-        )
-    trial = _Trial(clean, cases, context, patience)
-    mutants = []
-    for number, (file, mutation) in enumerate(planned):
-        context.report(Progress("Mutants", number, len(planned)))
-        runs = mutation.lines is None or any((file, line) in reached for line in mutation.lines)
-        runs &= mutation.lines is not None or _is_used(modules[file], mutation.line, file, reached)
-        fate = trial.fate({file: mutation.applied_to(modules[file])}) if runs else "not run"
-        mutants.append(Mutant(file, mutation.line, mutation.change, fate))
+        reached = {(file, line) for file, lines in result.candidate.lines_run.items() for line in lines}
+        modules = {file: ast.parse(Path(file).read_bytes(), file) for file in _files(result.candidate)}
+        planned = [(file, mutation) for file, module in modules.items() for mutation in mutations(module)]
+        if not 0 < len(planned) <= MAX_MUTANTS:
+            raise ParityError(
+                f"The adapter's files give {len(planned):,} mutants, and an audit needs 1 to {MAX_MUTANTS:,}."
+            )
+        mutants = []
+        for number, (file, mutation) in enumerate(planned):
+            worker.show("Mutants", number, len(planned))
+            if mutation.lines is None:
+                runs = _is_used(modules[file], mutation.line, file, reached)
+            else:
+                runs = any((file, line) in reached for line in mutation.lines)
+            fate = trial.fate(file, ast.unparse(mutation.applied_to(modules[file]))) if runs else "not run"
+            mutants.append(Mutant(file, mutation.line, mutation.change, fate))
     return Audited(result, tuple(mutants))
+
+
+def _files(adapter: Loaded) -> Iterator[str]:
+    """Yield the adapter's files that ran, and those beside its own that it imports."""
+    folder = Path(adapter.file).parent
+    return (file for file in adapter.own_files if file in adapter.lines_run or Path(file).parent == folder)
 
 
 class _Trial:
     """Runs mutants on the clean sweep's cases, whose answers are worked out once."""
 
-    def __init__(self, clean: Checker, cases: list[Case], context: Context, patience: float) -> None:
-        self.clean, self.cases, self.context, self.patience = clean, cases, context, patience
-        self.known, self.expect = set(cases), cache(clean.comparison.reference.expect)
+    def __init__(self, worker: Worker, clean: Check, patience: float) -> None:
+        self.worker = worker
+        self.clean = clean
+        self.patience = patience
+        self.cases = list(clean.drawn_cases())
+        self.answers: dict[Case, Expectation] = {}
 
-    def fate(self, mutated: dict[str, ast.Module]) -> str:
-        clean = self.clean
-        request = replace(clean.request, adapter=replace(clean.request.adapter, mutated=mutated))
+    def fate(self, file: str, text: str) -> str:
+        clean, sides = self.clean, self.clean.pair.sides
+        function = replace(sides.candidate, edited={file: text.encode()})
         try:
-            with Candidate(self.context.nursery, load_of(request), self.patience) as candidate:
-                checker = Checker(request, candidate, clean.comparison.live)
-                if set(checker.plan.takes.notes) - set(clean.plan.takes.notes):
+            with ForkedSide(self.worker, function, sides.runtime, sides.names.candidate, self.patience) as candidate:
+                pair = paired_again(clean.pair, candidate)
+                if set(pair.notes) - set(clean.pair.notes):
                     return "warned"
-                comparison = replace(clean.comparison, candidate=candidate)
-                sweeper = Sweeper(
-                    comparison,
-                    clean.sweeper.invariances,
-                    expect=lambda case: self.expect(case) if case in self.known else comparison.reference.expect(case),
-                )
-                for _ in sweeper.run(itertools.chain(self.cases, checker.steered())):
+                sweeper = replace(clean.sweeper, comparison=pair.comparison, tally=pair.new_tally())
+                steering = clean.steering and clean.steering.for_another(candidate)
+                cases = itertools.chain(self.cases, steering.cases() if steering else ())
+                for _ in replace(sweeper, start_reference=self._start_reference).run(cases):
                     if sweeper.tally.failures:
                         return "failed"
-                    if sweeper.tally.notes.keys() - clean.sweeper.tally.notes.keys():
+                    if sweeper.tally.notes.keys() - clean.tally.notes.keys():
                         return "warned"
         except TimeoutError:
             return "hung"
         except ParityError:
             return "crashed"
         return "survived"
+
+    def _start_reference(self, cases: Sequence[Case]) -> Callable[[], list[Expectation]]:
+        if all(case in self.answers for case in cases):
+            return lambda: [self.answers[case] for case in cases]
+        answers = self.clean.pair.comparison.reference.start_expecting(cases)()
+        self.answers |= {case: answer for case, answer in zip(cases, answers, strict=True) if case.regime != "steered"}
+        return lambda: answers
 
 
 def _is_used(module: ast.Module, line: int, file: str, reached: set[tuple[str, int]]) -> bool:

@@ -4,47 +4,57 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from parity_harness.comparison import Comparison
 from parity_harness.explain import wording
-from parity_harness.jobs.session import Context, compared
-from parity_harness.reference.recorded import RecordedReference
-from parity_harness.request import Replay
-from parity_harness.result import Compared, Example, Finding
-from parity_harness.sides.candidate import Candidate
-from parity_harness.sides.server import Load
-from parity_harness.sweep import Sweeper
-from parity_harness.targets import target_for
+from parity_harness.jobs.pairs import Sides, open_pair
+from parity_harness.model.gaps import Gap
+from parity_harness.model.result import Compared, Example, Finding
+from parity_harness.model.stored import Counterexample, Recording
+from parity_harness.relations.invariances import INVARIANCES
+from parity_harness.search.sweep import Sweeper
+from parity_harness.sides.base import Worker
 from parity_stubs.errors import ParityError
 
 
-def replay(request: Replay, context: Context) -> Compared:
-    saved = request.counterexample
-    case = replace(saved.answer.case, test_invariances=bool(saved.check))
-    target, reference = (
-        target_for(saved.interface),
-        RecordedReference([replace(saved.answer, case=case)], saved.narrows),
-    )
-    with Candidate(context.nursery, Load(request.adapter, saved.interface, request.tree, request.runtime)) as candidate:
-        candidate.start_observing([(earlier, "") for earlier in saved.before] * saved.repeats)
-        comparison = Comparison(target, saved.rules, reference, candidate)
-        sweeper = Sweeper(comparison, [saved.check] if saved.check else [])
-        list(sweeper.run([case]))
-        tally = sweeper.tally
+def as_recording(saved: Counterexample) -> Recording:
+    answer = replace(saved.answer, case=replace(saved.answer.case, test_invariances=saved.relation is not None))
+    return Recording(saved.origin, saved.reference, 1, saved.rules.dtypes, {}, {}, saved.uses_float32, 0, (answer,))
+
+
+def replay(worker: Worker, sides: Sides, saved: Counterexample) -> Compared:
+    """The reference of `sides` is `as_recording(saved)`."""
+    assert isinstance(sides.reference, Recording)
+    if saved.relation is not None and saved.relation not in INVARIANCES:
+        raise ParityError(f"This parity does not know the invariance {saved.relation}. Upgrade it.")
+    case = sides.reference.answers[0].case
+    with open_pair(worker, sides) as pair:
+        pair = replace(pair, comparison=replace(pair.comparison, rules=saved.rules))
+        shared, tally = pair.pairing.shared, pair.new_tally()
+        for field in shared.fields:
+            array = case.arrays.get(field.name)
+            if not field.optional if array is None else array.ndim != len(field.axes):
+                raise ParityError(
+                    f"The saved case has no {field.name} of the shape that this adapter takes. Check again."
+                )
+        pair.comparison.candidate.start_observing([(earlier, None) for earlier in saved.before] * saved.repeats)
+        list(Sweeper(pair.comparison, tally, [INVARIANCES[saved.relation]] if saved.relation else []).run([case]))
         if not tally.regimes and not any(outcome.status == "match" for outcome in tally.probes):
-            raise ParityError("The counterexample holds no answer of upstream's that the adapter can be held to.")
+            raise ParityError("The counterexample holds no answer of the reference's that the adapter can be held to.")
         findings = [
             Finding(
-                wording.judgment(outcome, invariance=bool(saved.before)),
-                wording.message(outcome, target) + ".",
+                wording.judgment(outcome, is_invariance=bool(saved.before)),
+                wording.message(outcome, shared, sides.names),
+                outcome.judgment.kind,
                 example=Example(
-                    case, outcome.check, outcome.canonical or outcome.expectation.observation, outcome.observed
+                    case, outcome.relation, outcome.plain or outcome.expectation.observation, outcome.observed
                 ),
             )
             for outcome in tally.failures
         ]
-        notes = [*candidate.loaded.takes.notes, *(note for note, _ in tally.notes.values())]
-        crashes = [note for note in notes if note.kind == "crash" and saved.as_trainer is not None]
-        findings += [Finding("trainer_call", note.message) for note in crashes]
-        result = compared(comparison, tally, saved.origin, request.runtime, findings, {})
-        warnings = tuple(note.message for note in notes if note not in crashes)
-        return replace(result, warnings=warnings, unchecked=("every other case (run `parity check` for those)",))
+        notes = [*pair.notes, *(note for note, _ in tally.notes.values())]
+        crashes = [note for note in notes if note.kind == "crash"]
+        if saved.trainer_kwargs is not None:
+            findings += [Finding("trainer_call", note.message.removesuffix(".")) for note in crashes]
+        is_warned = saved.trainer_kwargs is None and bool(saved.origin.project)
+        warnings = tuple(note.message for note in notes if note not in crashes or is_warned)
+        gaps = (Gap("recording", "every other case (run `parity check` for those)"),)
+        return replace(pair.result(tally), findings=tuple(findings), warnings=warnings, gaps=gaps)

@@ -1,1 +1,1 @@
-"""Runs one side of a comparison, upstream or the adapter, and observes what it does."""
+"""The two sides of a comparison. `base`, `forked` and `recorded` run in the command; the rest in a side's process."""

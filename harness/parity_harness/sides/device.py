@@ -1,5 +1,7 @@
 """The device that both sides run on. A request that cannot be met is an error, never a quiet fall-back."""
 
+import os
+
 import torch
 
 from parity_stubs.errors import ParityError
@@ -12,7 +14,12 @@ def open_device(name: str) -> torch.device:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         raise ParityError(f"--device takes cpu, cuda or cuda:N, not {name!r}.")
-    if device.type == "cuda":
+    if device.type == "cpu":
+        # Some trainers move to a GPU by themselves if they see one. Triton reads its switch as a kernel is defined.
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+    else:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)  # or index_add would not repeat itself
         if (device.index or 0) >= torch.cuda.device_count():
             raise ParityError(
                 f"--device {name} was asked for, and torch {torch.__version__} sees {torch.cuda.device_count()} CUDA "

@@ -1,120 +1,211 @@
-"""The candidate's own process: loads it, then answers the worker's questions about it."""
+"""A side's own process: loads one function, then answers the command's questions about it."""
 
 from __future__ import annotations
 
 import io
 import os
+import platform
 import resource
 import sys
 import traceback
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
-from types import FrameType
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
-from parity_harness.case import Case, Observation
-from parity_harness.channel import Channel
-from parity_harness.decision import Site, Trace
-from parity_harness.interface import Interface
-from parity_harness.request import AdapterRequest, Live, Runtime
-from parity_harness.sides.adapter import load_adapter, own_place
-from parity_harness.sides.device import open_device, uses_tf32
-from parity_harness.sides.side import Side
-from parity_harness.sides.upstream import load_upstream
-from parity_harness.targets import target_for
-from parity_harness.targets.base import Takes
+from parity_harness.model.case import Array, Case, Expectation, Observation
+from parity_harness.model.function import Binding, Description, Function, Loaded, Machine
+from parity_harness.model.gaps import Gap
+from parity_harness.model.interface import Interface
+from parity_harness.model.request import Runtime
+from parity_harness.model.trace import Alteration, Site, Trace, Ways
+from parity_harness.sides import conditioning, precision, thresholds
+from parity_harness.sides.base import Call
+from parity_harness.sides.channel import send
+from parity_harness.sides.coverage import LineCoverage
+from parity_harness.sides.device import architecture, open_device, uses_tf32
+from parity_harness.sides.failures import cannot_run_here, failed_import, own_place
+from parity_harness.sides.loading import install_loader, load
+from parity_harness.sides.runner import Runner
+from parity_harness.sides.tracing import Altered
+from parity_harness.trainers import PLAIN, convention_of
+from parity_harness.trainers.base import BadReturn, Context
+from parity_harness.trainers.callee import Method, source_of
+from parity_harness.trainers.plain.inference import CannotCall
 from parity_stubs.errors import ParityError
-from parity_stubs.loader import PRIVATE_PREFIX
-from parity_stubs.tree import Tree
-
-
-@dataclass(frozen=True)
-class Load:
-    """What to load: the user's adapter, or a second upstream. `tree` is what the adapter may import."""
-
-    what: AdapterRequest | Live
-    interface: Interface
-    tree: Tree | None
-    runtime: Runtime
-
-
-@dataclass(frozen=True)
-class Loaded:
-    file: str
-    line: int | None
-    hashes: dict[str, str]
-    takes: Takes = field(default_factory=Takes)
-    compiles: bool = False
 
 
 class Server:
-    def load(self, load: Load) -> Loaded:
-        device = open_device(load.runtime.device)
-        if isinstance(load.what, Live):
-            self.side, package = load_upstream(load.what, device)
-            return Loaded(load.what.origin.revision, None, package.hashes, Takes(defaults=load.what.interface.defaults))
-        if device.type == "cpu":
-            _limit_memory(load.runtime.memory_limit)
-        compiled = _run_eagerly()
-        sys.breakpointhook, sys.stdin = _nobody_there, _NoKeyboard()
-        target = target_for(load.interface)
-        function, modules, file, hashes = load_adapter(load.what, target, load.tree)
-        compiles = any(not str(getattr(item, "__module__", "")).startswith(PRIVATE_PREFIX) for item in compiled)
-        call, takes = target.bind(function, modules, load.what.arguments)
-        self.side = Side(target, call, modules, device, hashes)
-        code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
-        file, line = (code.co_filename, code.co_firstlineno) if code and code.co_filename in hashes else (file, None)
-        return Loaded(file, line, dict(hashes), takes, compiles)
+    """Each public method answers the question of its name: see `ForkedSide`."""
 
-    def observe(self, calls: Sequence[tuple[Case, str]], disabled: Collection[Site] = ()) -> list[Observation]:
-        observations = [self.side.observe(case, transform, disabled) for case, transform in calls]
-        if uses_tf32(self.side.device):
-            raise ParityError("The adapter switched TF32 on. Every contract needs it off: remove that line to check.")
+    who = "the function"
+
+    def load(self, function: Function, runtime: Runtime, who: str) -> None:
+        self.function = function
+        self.who = who
+        self.device = open_device(runtime.device)
+        if self.device.type == "cpu":
+            _limit_memory(runtime.memory_limit)
+        self.compiled = _run_eagerly()
+        sys.breakpointhook = self._refuse_to_wait
+        sys.stdin = io.StringIO()
+        sys.stdin.read = sys.stdin.readline = self._refuse_to_wait  # type: ignore[method-assign]
+        self.loader = install_loader(function)
+        with suppress(OSError):
+            os.chdir(runtime.directory)
+            os.chdir(self.loader.relocate(runtime.directory))
+        torch.default_generator.manual_seed(0)  # so that two modules which draw their weights draw the same ones
+        self.object, self.file = load(function, self.loader, who)
+        self.coverage = LineCoverage(self.loader.own_files)
+
+    def describe(self, target: Interface | None, reference: Interface | None) -> Description:
+        if self.function.interface is not None:
+            return Description(self.function.interface)
+        context = self._context(target, reference)
+        convention = convention_of(target) if target else PLAIN
+        if not convention.accepts(self.object, context):
+            convention = PLAIN
+        try:
+            return convention.describe(self.object, context)
+        except CannotCall as failure:
+            raise self._cannot_call(failure) from None
+
+    def bind(self, binding: Binding, target: Interface | None, reference: Interface | None) -> None:
+        call = convention_of(binding.own).bind(self.object, binding.own, self._context(target, reference))
+        files = self.loader.upstream_files if self.function.is_upstream else self.loader.own_files
+        self.runner = Runner(binding, call, self.device, files, self.who)
+
+    def loaded(self) -> Loaded:
+        loader, named = self.loader, self.object
+        named = getattr(named.owner, named.name) if isinstance(named, Method) else named
+        source = source_of(getattr(named, "forward", named))
+        is_known = source and source.__code__.co_filename in {*loader.own_files, *loader.upstream_files}
+        code = source.__code__ if source and is_known else None
+        return Loaded(
+            file=code.co_filename if code else self.file,
+            line=code.co_firstlineno if code else None,
+            own_files=loader.own_files,
+            upstream_files=loader.upstream_files,
+            gaps=tuple(self._gaps()),
+            is_in_fork=bool(loader.forks),
+            lines_run=self.coverage.run(),
+            lines_missed=self.coverage.missed(),
+        )
+
+    def machine(self) -> Machine:
+        versions = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
+        return Machine(versions, str(self.device), architecture(self.device), uses_tf32(self.device))
+
+    def observe(self, calls: Sequence[Call], alteration: Alteration | None = None) -> list[Observation]:
+        watch = Altered(alteration) if alteration else None
+        with nullcontext() if self.function.is_upstream or self.function.edited else self.coverage:
+            observations = [self.runner.observe(case, invariance, watch) for case, invariance in calls]
+        if uses_tf32(self.device):
+            raise ParityError(
+                f"{self.who.capitalize()} switched TF32 on. Every contract needs it off: remove that line."
+            )
         return observations
 
-    def trace(self, case: Case) -> Trace:
-        return self.side.trace(case)
+    def expect(self, cases: Sequence[Case], alteration: Alteration | None = None) -> list[Expectation]:
+        return list(conditioning.estimates(self.runner, cases, Altered(alteration) if alteration else None))
 
-    def lines_run(self, cases: Sequence[Case]) -> set[tuple[str, int]]:
-        """Return the lines of the adapter's own files that these cases reach."""
-        lines = set()
+    def refine(self, case: Case, known: Expectation) -> Expectation:
+        return conditioning.refine(self.runner, case, known)
 
-        def note(frame: FrameType, event: str, arg: Any) -> Any:
-            if frame.f_code.co_filename not in self.side.files:
-                return None
-            lines.add((frame.f_code.co_filename, frame.f_lineno))
-            return note
+    def widen(self, case: Case, known: Expectation) -> Expectation:
+        is_missing = self.runner.problem.conditioning == "autograd"
+        return conditioning.by_noise(self.runner, case, known) if is_missing else known
 
-        sys.settrace(note)
-        try:
-            self.observe([(case, "") for case in cases])
-        finally:
-            sys.settrace(None)
-        return lines
+    def trace(self, case: Case, read_code: bool) -> Trace:
+        return self.runner.trace(case, read_code=read_code)
+
+    def ways(self, cases: Sequence[Case]) -> list[dict[Site, Ways]]:
+        return [_ways(self.runner.trace(case)) for case in cases]
+
+    def near_thresholds(self, case: Case, eps: float, dtype: str) -> Array:
+        return thresholds.near_thresholds(self.runner, case, eps, dtype)
+
+    def uses_float32(self, case: Case) -> bool:
+        return precision.uses_float32(self.runner, case)
+
+    def _context(self, target: Interface | None, reference: Interface | None) -> Context:
+        return Context(self.function, target, reference, is_in_fork=bool(self.loader.forks))
+
+    def _gaps(self) -> Iterator[Gap]:
+        loader, who = self.loader, self.who
+        compiled = [source_of(item) for item in self.compiled]
+        if any(item is None or item.__code__.co_filename in loader.own_files for item in compiled):
+            yield Gap("compiled", f"the code that torch.jit.script or torch.compile would generate ({who} ran eagerly)")
+        for name, decorator in loader.undecorated.items():
+            text = f"{name} ran without its decorator {decorator}, which needs a package that is not installed."
+            yield Gap("decorator", f"{text} Install that, or use --python.", "warning")
+        skipped = [place for place in loader.skipped if place.rpartition(":")[0] in loader.own_files]
+        if skipped:
+            more = f" and {len(skipped) - 1} more" if skipped[1:] else ""
+            text = f"the statement at {os.path.relpath(skipped[0])}{more}, which could not run"
+            yield Gap("statement", f"{text} ({loader.skipped[skipped[0]]})")
+
+    def _cannot_call(self, failure: CannotCall) -> ParityError:
+        error, interface = failure.error, failure.interface
+        if isinstance(error, ImportError):
+            return failed_import(error, self.who)
+        roles = ", ".join(f"{field.name} as {field.role}" for field in interface.fields)
+        what = str(error) if isinstance(error, BadReturn) else f"raises {type(error).__name__}: {error}"
+        place = own_place(traceback.extract_tb(error.__traceback__))
+        return cannot_run_here(error, self.who) or ParityError(
+            f"Cannot find a way to call {interface.function_name}, taking {roles}: it {what.splitlines()[0]}{place}. "
+            "Correct a role with --input NAME=ROLE, or give an option a value with --set NAME=VALUE."
+        )
+
+    def _refuse_to_wait(self, *args: Any, **kwargs: Any) -> NoReturn:
+        place = own_place(traceback.extract_stack())
+        raise ParityError(
+            f"{self.who.capitalize()} waits for a person, in breakpoint(), pdb or input(){place}. Remove that call."
+        )
 
 
-def serve(channel: Channel) -> None:
+def serve(connection: Connection) -> None:
     server, pid = Server(), os.getpid()
-    os.register_at_fork(after_in_child=channel.close)  # or the adapter's children would hide its death from the worker
+    os.register_at_fork(after_in_child=connection.close)  # or the function's children would hide its death
     with suppress(EOFError):
         while True:
-            method, args = channel.receive()
+            method, args = connection.recv()
             try:
                 answer = getattr(server, method)(*args)
-            except ParityError as error:
-                answer = error
             except BaseException as error:
-                what = f"sys.exit({error.code!r})" if isinstance(error, SystemExit) else repr(error)
-                answer = ParityError(f"The adapter ended the run with {what}, so nothing was compared.")
-            if os.getpid() != pid:  # the adapter forked, and its child has come back here
+                answer = _as_answer(error, server.who)
+            if os.getpid() != pid:  # the function forked, and its child has come back here
                 return
             with suppress(Exception):
                 sys.stdout.flush()
-            channel.send(answer)
+            send(connection, answer)
+
+
+def _as_answer(error: BaseException, who: str) -> ParityError:
+    if isinstance(error, ParityError):
+        return error
+    if refusal := cannot_run_here(error, who):
+        return refusal
+    if isinstance(error, Exception):
+        traceback.print_exception(error)
+        return ParityError(f"parity itself failed ({type(error).__name__}: {error}). --log FILE keeps where.")
+    what = f"sys.exit({error.code!r})" if isinstance(error, SystemExit) else repr(error)
+    return ParityError(f"{who.capitalize()} ended the run with {what}, so nothing was compared.")
+
+
+def _ways(trace: Trace) -> dict[Site, Ways]:
+    found: dict[Site, Ways] = {}
+    for decision in trace.decisions:
+        if decision.kind != "ranking" and decision.taken.size:
+            went = decision.taken > 0
+            before = found.get(decision.site, Ways(False, False, 1.0))
+            above, below = before.above or bool(went.any()), before.below or not went.all()
+            found[decision.site] = Ways(above, below, min(before.distance, decision.distance))
+    return found
 
 
 def _run_eagerly() -> list[Any]:
@@ -132,17 +223,8 @@ def _run_eagerly() -> list[Any]:
 
 
 def _limit_memory(gibibytes: float) -> None:
-    """Bound what the adapter can allocate beyond what torch already holds. Only Linux can tell that, and enforce it."""
+    """Bound what a side can allocate beyond what torch already holds. Only Linux can tell that, and enforce it."""
     with suppress(OSError, ValueError):
         held = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
         limit = held + int(gibibytes * 2**30)
         resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.getrlimit(resource.RLIMIT_DATA)[1]))
-
-
-def _nobody_there(*args: Any, **kwargs: Any) -> NoReturn:
-    place = own_place(traceback.extract_stack())
-    raise ParityError(f"The adapter waits for a person, in breakpoint(), pdb or input(){place}. Remove that call.")
-
-
-class _NoKeyboard(io.StringIO):
-    read = readline = _nobody_there

@@ -1,10 +1,10 @@
-"""Watches the torch operations that a side really runs, and can switch one of them off."""
+"""Watches the torch operations that a side really runs, and can alter some of them."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Self
 
@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from parity_harness.case import Array
-from parity_harness.decision import Decision, Site, Trace
+from parity_harness.model.case import Array
+from parity_harness.model.trace import Alteration, Decision, Site, Trace
 
 _TESTS = {"gt", "ge", "lt", "le", "eq", "ne", "greater", "greater_equal", "less", "less_equal", "not_equal", "isclose"}
 _PAIRS = {"maximum", "minimum", "max", "min", "fmax", "fmin"}
@@ -34,24 +34,20 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _HARNESS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "beartype", "jaxtyping"})
 _OURS = ("parity_harness", "parity_stubs")
-_NARROW = (torch.float32, torch.bfloat16, torch.float16)
+_DEVIATIONS = {"std", "var", "std_mean", "var_mean"}
 
 
 class Tracer(TorchFunctionMode):
-    """Records decisions. The operations at `disabled` sites return their first argument untouched.
+    """Records decisions. With `read_code` it also notes the functions that run and the numbers in them, at a cost."""
 
-    With `read_code` it also notes the functions that run, and the numbers in them, which is slower.
-    """
-
-    def __init__(self, inputs: Iterable[Any] = (), disabled: Collection[Site] = (), read_code: bool = False) -> None:
+    def __init__(self, inputs: Iterable[Any] = (), read_code: bool = False) -> None:
         super().__init__()
         self._read_code = read_code
         self._inputs = {id(value) for value in inputs}
-        self._disabled = {(site.file, site.line, site.offset) for site in disabled}
         self._decisions: list[Decision] = []
         self._detaches: dict[Site, None] = {}
         self._code: dict[CodeType, dict[str, Any]] = {}
-        self._narrows = self._halves = False
+        self._uses_16_bits = False
 
     def __enter__(self) -> Self:
         self._profiler = sys.getprofile()
@@ -68,48 +64,77 @@ class Tracer(TorchFunctionMode):
         numbers |= {decision.constant for decision in self._decisions if decision.constant is not None}
         functions = frozenset((code.co_filename, code.co_name) for code in self._code)
         finite = frozenset(number for number in numbers if abs(number) < 1e38)
-        return Trace(tuple(self._decisions), tuple(self._detaches), finite, functions, self._narrows, self._halves)
+        return Trace(tuple(self._decisions), tuple(self._detaches), finite, functions, self._uses_16_bits)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        op, frame = getattr(func, "__name__", "").strip("_"), _caller()
-        if frame.f_code.co_filename.startswith(_HARNESS):
-            return func(*args, **kwargs)
+        op = operation(func)
         first = args[0] if args else kwargs.get("input", kwargs.get("condition"))
         if op not in _WATCHED or not isinstance(first, torch.Tensor):
-            return self._noting_precision(op, first, func(*args, **kwargs))
+            result = func(*args, **kwargs)
+            self._uses_16_bits |= isinstance(result, torch.Tensor) and result.dtype in (torch.bfloat16, torch.float16)
+            return result
+        frame = _caller()
+        if frame.f_code.co_filename.startswith(_HARNESS):
+            return func(*args, **kwargs)
         place = (frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
-        if place in self._disabled:
-            return first
         if op == "detach":
-            self._detaches |= {Site(*place, op): None} if first.requires_grad else {}
+            if first.requires_grad:
+                self._detaches[Site(*place, op)] = None
             return func(*args, **kwargs)
         try:
             before = _numbers(first)  # the operation may be in place
             operands = list(_operands(op, args[1:], kwargs))
         except RuntimeError:  # under vmap a tensor has no numbers of its own
-            return self._noting_precision(op, first, func(*args, **kwargs))
+            return func(*args, **kwargs)
         result = func(*args, **kwargs)
         for part, (kind, gap, taken, other) in enumerate(_decided(op, first, before, operands, result)):
             constant = float(other.item()) if other is not None and other.size == 1 else None
             exact = id(first) in self._inputs and (other is None or other.ndim == 0)
-            self._decisions.append(Decision(Site(*place, op, part), kind, gap, taken, constant, exact))
+            distance = 1.0 if op in _SELECTIONS else _distance(gap, other)
+            self._decisions.append(Decision(Site(*place, op, part), kind, gap, taken, constant, exact, distance))
         return result
 
     def _note_call(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "call" and frame.f_code not in self._code:
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            self._code |= {} if package in _LIBRARIES or package in _OURS else {frame.f_code: frame.f_globals}
+            if package not in _LIBRARIES and package not in _OURS and frame.f_code.co_name != "<module>":
+                self._code[frame.f_code] = frame.f_globals
 
-    def _noting_precision(self, op: str, first: Any, result: Any) -> Any:
-        if isinstance(result, torch.Tensor) and result.dtype in _NARROW:
-            # One count over another is float32 too, but that is how a metric is made, not a loss.
-            counts = "div" in op and not result.dim() and torch.is_tensor(first) and not first.is_floating_point()
-            self._narrows |= not counts
-            self._halves |= result.dtype is not torch.float32
-        return result
+
+class Altered(TorchFunctionMode):
+    def __init__(self, alteration: Alteration) -> None:
+        super().__init__()
+        self._disabled = {(site.file, site.line, site.offset) for site in alteration.disabled}
+        self._correction = alteration.correction
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        op = operation(func)
+        if op in _DEVIATIONS and self._correction is not None:
+            args = tuple(argument for argument in args if not isinstance(argument, bool))
+            kwargs = {name: value for name, value in kwargs.items() if name != "unbiased"}
+            return func(*args, **kwargs | {"correction": self._correction})
+        if op in _WATCHED:
+            frame = _caller()
+            if (frame.f_code.co_filename, frame.f_lineno, frame.f_lasti) in self._disabled:
+                return args[0] if args else kwargs["input"]
+        return func(*args, **kwargs)
+
+
+def operation(func: Callable[..., Any]) -> str:
+    """Return `add` for `torch.add`, `Tensor.add_` and `Tensor.__add__` alike."""
+    return str(getattr(func, "__name__", "")).strip("_")
+
+
+def _distance(gap: Array, other: Array | None) -> float:
+    size = np.abs(gap)
+    relative = size / (size + (0.0 if other is None else 2 * np.abs(other)) + 1e-3)
+    return float(np.fmin.reduce(relative, axis=None, initial=1.0))
 
 
 def _constants(code: CodeType, names: dict[str, Any]) -> Iterator[float]:

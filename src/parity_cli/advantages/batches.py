@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from parity_cli.readers import SEQUENCE, Chunk, Roles, place
-from parity_harness.dtypes import round_to
+from parity_harness.model.dtypes import round_to
 from parity_stubs.errors import ParityError
 
 if TYPE_CHECKING:

@@ -22,7 +22,6 @@ def report(
     notices: Sequence[str],
     *,
     per_task: bool | None,
-    verbose: bool,
 ) -> Report:
     tasks = judge_tasks(batches, contract.whitening)
     if len(tasks) > MAX_TASKS:
@@ -54,8 +53,8 @@ def report(
         title=f"{'MISMATCH' if found else 'MATCH'}  advantages by task in {source}",
         findings=found,
         warnings=[Message(warning) for warning in warnings],
-        blocks=blocks + details if verbose else blocks,
-        details=[] if verbose else details,
+        blocks=blocks,
+        details=details,
         closing=f"{counted(pool.tokens, 'token')} in {counted(pool.rows, 'row')}: "
         f"{whitened:,} of {counted(len(tasks), 'task')} whitened",
         data={

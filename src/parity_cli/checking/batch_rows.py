@@ -9,14 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from parity_cli.readers import MASK, SAMPLER, TRAINER, Row, place, read_rows
-from parity_harness.case import Array
-from parity_harness.interface import LABELS, LOGPROBS, Field, Interface
+from parity_cli.readers.fields import Roles
+from parity_harness.model.case import Array
+from parity_harness.model.interface import GROUPINGS, LOGPROBS, Field, Interface
 from parity_stubs.errors import ParityError
 
-MAX_TOKENS, MAX_ROWS = 10_000_000, 100_000
+MAX_TOKENS = 10_000_000
+MAX_ROWS = 100_000
 _PLACEHOLDER = -9999.0
 # `--field` calls these inputs by their role, as `parity logprobs` does, and any other by its own name.
-_BY_ROLE = {"trainer": TRAINER, "sampler": SAMPLER, "mask": MASK, "task": ("task_type",)}
+_KEY_OF_ROLE = {"new": "trainer", "old": "sampler", "mask": "mask", "task": "task"}
+_SPELLINGS = {"trainer": TRAINER, "sampler": SAMPLER, "mask": MASK, "task": ("task_type",)}
 _ALSO_SAVED_AS = {
     "ref_logprobs": ("teacher_logprobs",),
     "teacher_logprobs": ("ref_logprobs",),
@@ -35,11 +38,16 @@ class Sample:
     zeroed: int
 
 
-def read_samples(files: Sequence[Path], interface: Interface, names: Mapping[str, str]) -> Iterator[Sample]:
-    fields = {field.role if field.role in _BY_ROLE else field.name: field for field in interface.fields}
+def roles_of(interface: Interface, names: Mapping[str, str]) -> Roles:
+    fields = _by_key(interface)
     wanted = {key: _spellings(key, field, interface) for key, field in fields.items()}
     optional = [key for key, field in fields.items() if field.optional or field.role in ("advantage", "task")]
-    rows = (row for file in files for row in read_rows(file, wanted, optional=optional, names=names))
+    return Roles(wanted, optional, names=names)
+
+
+def read_samples(files: Sequence[Path], interface: Interface, names: Mapping[str, str]) -> Iterator[Sample]:
+    fields, roles = _by_key(interface), roles_of(interface, names)
+    rows = (row for file in files for row in read_rows(file, roles.wanted, optional=roles.optional, names=names))
     tokens = 0
     for number, row in enumerate(rows, 1):
         tokens += row.values["mask"].size
@@ -48,10 +56,14 @@ def read_samples(files: Sequence[Path], interface: Interface, names: Mapping[str
         yield _sample(row, number, fields)
 
 
+def _by_key(interface: Interface) -> dict[str, Field]:
+    return {_KEY_OF_ROLE.get(field.role, field.name): field for field in interface.fields}
+
+
 def _spellings(key: str, field: Field, interface: Interface) -> tuple[str, ...]:
-    if key in _BY_ROLE:
-        return tuple(dict.fromkeys((*_BY_ROLE[key], field.name)))
-    taken = (*TRAINER, *SAMPLER) if "sampler" in interface.by_role else ()
+    if key in _SPELLINGS:
+        return tuple(dict.fromkeys((*_SPELLINGS[key], field.name)))
+    taken = (*TRAINER, *SAMPLER) if "old" in interface.by_role else ()
     return tuple(name for name in (field.name, *_ALSO_SAVED_AS.get(key, ())) if name not in taken)
 
 
@@ -75,7 +87,7 @@ def _converted(values: Array, active: Array, field: Field, what: str) -> tuple[A
     per_token = "token" in field.axes
     if values.ndim and not per_token:
         raise ParityError(f"{what} must be one value for the row, and it has {values.size:,}.")
-    if field.role in LABELS:
+    if field.role in GROUPINGS:
         return np.array(str(values)), 0
     if values.dtype.kind not in "fiub":
         raise ParityError(f"{what} must hold numbers, and it is {str(values)[:40]!r}.")

@@ -3,44 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from parity_cli.checking.batch_rows import MAX_TOKENS, Sample, read_samples
+from parity_cli.checking.batch_rows import MAX_TOKENS, Sample, read_samples, roles_of
 from parity_cli.readers import find_files
-from parity_harness.case import Array, Case
-from parity_harness.draw.scales import draw_options, generator
-from parity_harness.interface import LABELS, Field, Interface
-from parity_harness.result import Compared
+from parity_harness.model.case import Array, Case
+from parity_harness.model.gaps import Gap
+from parity_harness.model.interface import GROUPINGS, Field, Interface
+from parity_harness.model.request import Batch
+from parity_harness.problems.drawing import draw_options, generator, required_options
 from parity_stubs.errors import ParityError
 
 _REGIME = "batch"
 _ROWS_PER_LOSS = 8
 # Healthy data never reaches a threshold at its default, so some of it runs under other options too.
-_RERUNS_EACH, _MAX_RERUNS = 4, 64
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The cases, and what the report must say of data that did not reach them as it was."""
-
-    cases: tuple[Case, ...]
-    warnings: tuple[str, ...]
-    unchecked: tuple[str, ...]
-
-    def remarked(self, result: Compared) -> Compared:
-        warnings = [*result.warnings, *self.warnings]
-        if missing := len(self.cases) - (result.regimes[_REGIME].run if _REGIME in result.regimes else 0):
-            warnings.append(f"{missing:,} of the {len(self.cases):,} cases from --batch were set aside, not compared.")
-        return replace(result, warnings=tuple(warnings), unchecked=(*result.unchecked, *self.unchecked))
+_RERUNS_EACH = 4
+_MAX_RERUNS = 64
 
 
 def read_batch(paths: Sequence[str], interface: Interface, names: Mapping[str, str]) -> Batch:
-    if "mask" not in interface.by_role:
+    if not interface.by_role.keys().isdisjoint(("logits", "hidden")):
         raise ParityError(f"--batch takes logprobs or rewards, and {interface.target} needs logits.")
-    found = find_files(Path(path).expanduser() for path in paths)
+    if "mask" not in interface.by_role or any(field.answer for field in interface.fields):
+        raise ParityError(f"--batch takes sequences with a mask, and {interface.target} does not. Drop --batch.")
+    found = find_files((Path(path).expanduser() for path in paths), roles_of(interface, names))
     samples = list(read_samples(found.files, interface, names))
     if not any(sample.arrays[interface.by_role["mask"].name].any() for sample in samples):
         raise ParityError(f"{', '.join(paths)}: no token is active, so there is nothing to check.")
@@ -51,23 +40,22 @@ def read_batch(paths: Sequence[str], interface: Interface, names: Mapping[str, s
     warnings = [found.notice] if found.notice else []
     if (task := interface.by_role.get("task")) and len({str(sample.arrays[task.name]) for sample in samples}) == 1:
         warnings.append("The --batch rows are all of one task, so they cannot show pooling. Give one file per task.")
-    return Batch(tuple(cases), tuple(warnings), tuple(_unchecked(samples, interface)))
-
-
-def read_batches(paths: Sequence[str], interface: Interface, names: Mapping[str, str]) -> tuple[Case, ...]:
-    return read_batch(paths, interface, names).cases
+    gaps = [Gap("batch", text, "warning") for text in warnings]
+    return Batch(cases, [*gaps, *(Gap("batch", text) for text in _unchecked(samples, interface))])
 
 
 def _groups(samples: Sequence[Sample], interface: Interface) -> Iterator[Sequence[Sample]]:
     """A loss gets each sequence, or a few at a time. An estimator gets all rows at once, as it normalises them."""
+    is_estimator = "reward" in interface.by_role
     alike: dict[frozenset[str], list[Sample]] = {}
     for sample in samples:
         alike.setdefault(frozenset(sample.arrays), []).append(sample)
-    if interface.policy is None and len(alike) > 1:
+    if is_estimator and len(alike) > 1:
         first, second, *_ = (group[0] for group in alike.values())
         names = ", ".join(sorted(first.arrays.keys() ^ second.arrays.keys()))
         raise ParityError(f"Only one of {first.place} and {second.place} has {names}. Give it for all rows, or none.")
-    size = len(samples) if interface.policy is None else _ROWS_PER_LOSS if "row" in interface.axes else 1
+    rows = _ROWS_PER_LOSS if "row" in interface.axes else 1
+    size = len(samples) if is_estimator else rows
     for group in alike.values():
         yield from (group[at : at + size] for at in range(0, len(group), size))
 
@@ -81,12 +69,11 @@ def _case(samples: Sequence[Sample], interface: Interface) -> Case:
         for field in interface.fields
         if field.name in samples[0].arrays
     }
-    options = {option.name: 1.0 for option in interface.options if option.required}
-    return Case(arrays, options, "float32", _REGIME, scale=0.5)
+    return Case(arrays, required_options(interface.options), "float32", _REGIME, scale=0.5)
 
 
 def _stacked(column: Sequence[Array], field: Field, width: int) -> Array:
-    if field.role in LABELS:
+    if field.role in GROUPINGS:
         return np.unique(column, return_inverse=True)[1]
     if "row" not in field.axes:
         return column[0]

@@ -3,66 +3,74 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from parity_cli.reports.model import Block, Table, Text
-from parity_harness.case import Array, Case, Observation
-from parity_harness.interface import Interface
-from parity_harness.result import Example
-from parity_harness.targets import target_for
+from parity_cli.wording import counted
+from parity_harness.model.case import Array, Case, Observation
+from parity_harness.model.interface import Interface
+from parity_harness.model.result import Example
+from parity_harness.relations.invariances import INVARIANCES
 
-_LISTED, _ROWS = 12, 4
-
-
-def example_blocks(example: Example, interface: Interface, sides: tuple[str, str]) -> list[Block]:
-    sides = ("plain call", "other call") if example.check else sides
-    rows = list(_rows(example, interface)) if example.observed.value is not None else []
-    return [
-        Text(f"Smallest case: {describe_case(example.case, interface)}"),
-        *([Table(("", *sides), rows)] if rows else []),
-    ]
+# The most values of one array that are printed, and the most rows in the table.
+_LISTED = 12
+_ROWS = 4
 
 
-def example_data(example: Example) -> dict[str, Any]:
+def example_blocks(example: Example, interface: Interface, columns: tuple[str, str]) -> list[Block]:
+    header = ("", "plain call", "other call") if example.relation else ("", *columns)
+    rows = list(_rows(example, interface))
+    smallest = Text(f"Smallest case: {describe_case(example.case, interface)}")
+    return [smallest, Table(header, rows)] if rows else [smallest]
+
+
+def example_data(example: Example, interface: Interface) -> dict[str, Any]:
     case = example.case
 
     def listed(array: Array | None) -> Any:
         return None if array is None or array.size > _LISTED * _ROWS else array.tolist()
 
     def side(observation: Observation) -> dict[str, Any]:
+        gradients = {field.name: listed(observation.gradients.get(field.name)) for field in interface.differentiable}
         return {
             "value": listed(observation.value),
-            "gradient": listed(observation.gradient),
+            "gradient": next(iter(gradients.values()), None),
+            "gradients": gradients,
             "error": observation.error,
         }
 
     inputs = {name: listed(array) for name, array in case.arrays.items()}
+    totals = asdict(case.totals) if case.totals else None
     return {
-        "case": {"dtype": case.dtype, "scale": case.scale, "options": case.options, "inputs": inputs},
+        "case": {"dtype": case.dtype, "scale": case.scale, "options": case.options, "inputs": inputs, "totals": totals},
         "expected": side(example.expected),
         "observed": side(example.observed),
     }
 
 
 def describe_case(case: Case, interface: Interface) -> str:
-    tokens, shape = interface.tokens(case), interface.shape(case)
-    size = f"{tokens:,} token{'s' * (tokens != 1)}" + (
-        f" in {shape[0]} rows" if len(shape) > 1 and shape[0] > 1 else ""
-    )
-    inputs = [
-        f"{field.name} {_values(array)}"
-        for field in interface.present(case)
-        if (array := case.arrays[field.name]).size and not (field.role == "mask" and array.all())
-    ]
-    options = [f"{name}={value!r}" for name, value in case.options.items()] or ["default options"] * bool(
-        interface.options
-    )
-    extras = [f"loss scaled by {case.scale:g}"] * (case.scale != 1) + [f"packed as {list(case.packed)}"] * bool(
-        case.packed
-    )
-    return ", ".join([size, *inputs, *options, case.dtype, *extras])
+    shape = interface.shape(case)
+    size = counted(interface.tokens(case), "token")
+    parts = [f"{size} in {shape[0]} rows" if len(shape) > 1 and shape[0] > 1 else size]
+    for field in interface.present(case):
+        array = case.arrays[field.name]
+        if array.size and not (field.role == "mask" and array.all()):
+            parts.append(f"{field.name} {_values(array)}")
+    parts += [f"{name}={value!r}" for name, value in case.options.items()]
+    if interface.options and not case.options:
+        parts.append("default options")
+    parts.append(case.dtype)
+    if case.scale != 1:
+        parts.append(f"loss scaled by {case.scale:g}")
+    if case.packed:
+        parts.append(f"packed as {list(case.packed)}")
+    if totals := case.totals:
+        step = f"{counted(totals.tokens, 'token')} and {counted(totals.sequences, 'sequence')}"
+        parts.append(f"in a step of {step} on {counted(totals.ranks, 'rank')}")
+    return ", ".join(parts)
 
 
 def _values(array: Array) -> str:
@@ -80,21 +88,28 @@ def _values(array: Array) -> str:
 
 
 def _rows(example: Example, interface: Interface) -> Iterator[tuple[str, str, str]]:
-    expected, observed = example.expected, example.observed
-    outputs = target_for(interface).outputs
-    assert expected.value is not None and observed.value is not None
-    if observed.value.shape != expected.value.shape:
+    expected, observed, outputs = example.expected, example.observed, interface.outputs
+    if expected.value is None or observed.value is None or observed.value.shape != expected.value.shape:
         return
     for number, name in enumerate(outputs):
         yield from _differing(name, expected.value[number], observed.value[number])
     if not outputs:
         yield from _differing("loss", expected.value, observed.value)
-    if expected.gradient is not None and interface.policy:
-        name = f"d {outputs[0] if outputs else 'loss'} / d {interface.policy.name}"
-        if observed.gradient is None:
-            yield name, _pair(expected.gradient.flat[0], 0.0)[0] if expected.gradient.size else "empty", "none"
-        else:
-            yield from _differing(name, expected.gradient, observed.gradient)
+    if example.relation and not INVARIANCES[example.relation].has_gradient:
+        return
+    for field in interface.differentiable:
+        name = f"d {outputs[0] if outputs else 'loss'} / d {field.name}"
+        theirs, ours = expected.gradients.get(field.name), observed.gradients.get(field.name)
+        if theirs is not None and ours is not None:
+            yield from _differing(name, theirs, ours)
+        elif theirs is not None or ours is not None:
+            yield name, _largest(theirs), _largest(ours)
+
+
+def _largest(gradient: Array | None) -> str:
+    if gradient is None:
+        return "none"
+    return _pair(gradient.flat[np.abs(gradient).argmax()], 0.0)[0] if gradient.size else "empty"
 
 
 def _differing(name: str, expected: Array, observed: Array) -> Iterator[tuple[str, str, str]]:

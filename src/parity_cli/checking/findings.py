@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
+import math
 import os
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,60 +14,100 @@ from parity_cli.checking.examples import example_blocks, example_data
 from parity_cli.reports.model import Block, Facts, Message
 from parity_cli.reports.safe_text import redact
 from parity_cli.stored.counterexamples import FOLDER, write_counterexample
-from parity_harness.request import AdapterRequest
-from parity_harness.result import Compared, Finding
+from parity_harness.jobs.pairs import Sides
+from parity_harness.model.function import Origin
+from parity_harness.model.request import Waiver
+from parity_harness.model.result import Compared, Finding
 from parity_stubs.errors import ParityError
-
-SIDES = ("upstream", "yours")
 
 
 def finding_message(
-    finding: Finding, result: Compared, adapter: AdapterRequest | None, sides: tuple[str, str] = SIDES
+    finding: Finding, result: Compared, columns: tuple[str, str], sides: Sides | None = None
 ) -> Message:
-    """With an `adapter`, the counterexample is saved, and names it."""
+    """`columns` head the two sides' numbers. With `sides`, the counterexample is saved, and a waiver is offered."""
     example, cause = finding.example, finding.cause
-    blocks: list[Block] = example_blocks(example, result.interface, sides) if example else []
-    where = (cause and cause.where) or (example and example.observed.where) or None
-    facts = [("Raised at", f"{relative(where[0])}:{where[1]}")] if where and example and example.observed.error else []
-    facts += [("Consistent with", cause.text)] if cause else []
-    facts += [("The gradient differs at", finding.region)] if finding.region else []
+    blocks: list[Block] = example_blocks(example, result.interface, columns) if example else []
+    raised_at = example.observed.where if example else None
+    where = cause.where if cause and cause.where else raised_at
+
+    facts = []
+    if raised_at:
+        facts.append(("Raised at", f"{relative(raised_at[0])}:{raised_at[1]}"))
+    if cause:
+        facts.append(("Consistent with", cause.text))
+    if finding.waivers:
+        facts.append(("Only where", " or ".join(map(str, finding.waivers))))
+    if finding.waivers and sides:
+        facts.append(("If that is meant", f"waivers = [{', '.join(map(_as_toml, finding.waivers))}]"))
     path = None
-    if adapter and finding.counterexample:
+    if sides and finding.counterexample:
         try:
-            path = _save(finding, adapter)
+            path = _save(finding, sides)
             facts.append(("Replay", f"parity replay {shlex.quote(str(path))}"))
         except ParityError as error:
             facts.append(("Replay", f"not saved. {error}"))
         if result.origin.source == "recording":
-            facts.append(("Note", "this is the smallest recorded case; a live upstream would shrink it further"))
+            facts.append(("Note", "this is the smallest recorded case; live code would shrink it further"))
+
     data = {
         "judgment": finding.judgment,
+        "kind": finding.kind,
         "cause": cause.text if cause else None,
         "cause_kind": cause.kind if cause else None,
         "tokens": result.interface.tokens(example.case) if example else None,
         "counterexample": str(path.resolve()) if path else None,
-        **(example_data(example) if example else {}),
+        "waivers": [dict(_keys(waiver)) for waiver in finding.waivers],
+        **(example_data(example, result.interface) if example else {}),
     }
-    file, line = (
-        where
-        if where and where[0] in result.provenance.candidate_files
-        else (result.candidate_file, result.candidate_line)
-    )
-    return Message(finding.message, [*blocks, *([Facts(facts)] if facts else [])], data, file, line)
+    if where is None or where[0] not in result.candidate.own_files:
+        file, line = result.candidate.file, result.candidate.line
+    else:
+        file, line = where
+    return Message(sentence(finding), [*blocks, Facts(facts)] if facts else blocks, data, file, line)
+
+
+def sentence(finding: Finding) -> str:
+    if finding.cases is None:
+        return f"{finding.message.removesuffix('.')}."
+    return f"{finding.message.removesuffix('.')}, in {finding.cases[0]:,} of {finding.cases[1]:,} cases."
 
 
 def relative(path: str) -> str:
     return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
 
 
-def _save(finding: Finding, adapter: AdapterRequest) -> Path:
+def _keys(waiver: Waiver) -> Iterator[tuple[str, object]]:
+    yield "quantity", waiver.quantity
+    if waiver.values:
+        yield "value", list(waiver.values) if waiver.values[1:] else waiver.values[0]
+    if math.isfinite(waiver.low):
+        yield "min", waiver.low
+    if math.isfinite(waiver.high):
+        yield "max", waiver.high
+
+
+def _as_toml(waiver: Waiver) -> str:
+    keys = (f"{key} = {json.dumps(value)}" for key, value in (*_keys(waiver), ("reason", "...")))
+    return f"{{ {', '.join(keys)} }}"
+
+
+def _save(finding: Finding, sides: Sides) -> Path:
     assert finding.counterexample is not None
+    adapter = sides.candidate
     saved = replace(
         finding.counterexample,
-        origin=replace(finding.counterexample.origin, location=redact(finding.counterexample.origin.location)),
+        origin=_public(finding.counterexample.origin),
         adapter=adapter.spec,
         adapter_root=os.path.relpath(adapter.roots[0], FOLDER),  # so that it holds in another clone of the project
-        extra=dict(adapter.arguments.extra),
-        as_trainer=adapter.arguments.as_trainer,
+        given=dict(adapter.given),
+        names=dict(sides.sweep.names),
+        roles=dict(adapter.roles),
+        trainer_kwargs=adapter.trainer_kwargs,
+        upstream=_public(sides.upstream) if sides.upstream else None,
+        target=sides.target,
     )
     return write_counterexample(saved, finding.judgment.partition("_")[0])
+
+
+def _public(origin: Origin) -> Origin:
+    return replace(origin, location=redact(origin.location))

@@ -7,63 +7,102 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from parity_cli.checking.binding import binding_data, binding_rows
 from parity_cli.checking.findings import finding_message, relative
-from parity_cli.checking.provenance import is_bundled, origin_data, origin_text, provenance_data, provenance_rows
+from parity_cli.checking.functions import bundled_folder
+from parity_cli.checking.gaps import cases_data, gap_blocks, gap_warnings, gaps_data, not_checked
+from parity_cli.checking.provenance import origin_data, origin_text, provenance_data, provenance_rows
 from parity_cli.reports.json import as_dict
 from parity_cli.reports.model import Block, Facts, Message, Picture, Report, Table, Text
-from parity_harness.request import AdapterRequest
-from parity_harness.result import Compared, Count
-
-_SET_ASIDE = {
-    "hazard": "hazard probes, or cases on which upstream gives no finite answer",
-    "unclear": "decided by upstream's own rounding",
-    "waived": "waived",
-}
+from parity_cli.specs import Spec
+from parity_cli.wording import counted
+from parity_harness.jobs.pairs import Sides
+from parity_harness.model.function import Function
+from parity_harness.model.result import Compared, Score
 
 
-def check_report(command: str, result: Compared, adapter: AdapterRequest, *, save: bool = True) -> Report:
-    origin, interface = result.origin, result.interface
-    who = f"the bundled adapter ({adapter.spec})" if is_bundled(result) else adapter.spec
-    against = f"{'a recording of ' * (origin.source == 'recording')}{origin.project} {interface.function}"
-    against += ", run on each task alone," * ("task" in interface.by_role)
-    findings = [finding_message(finding, result, adapter if save else None) for finding in result.findings]
-    warnings = [*result.warnings, *_strayed(result, adapter)]
+def check_report(command: str, result: Compared, sides: Sides, *, save: bool = True) -> Report:
+    columns = (sides.names.reference.removeprefix("the "), "yours")
+    findings = [finding_message(finding, result, columns, sides if save else None) for finding in result.findings]
+    texts = [*result.warnings, *gap_warnings(result.gaps), *_strayed(result, sides.candidate)]
+    warnings = [Message(text, file=result.candidate.file, line=result.candidate.line) for text in texts]
+    for difference in result.differences:
+        message = finding_message(difference, result, columns)
+        warnings.append(replace(message, message=f"{message.message} --gradient-only lets that pass."))
+    notes, details = gap_blocks(result.gaps)
+    facts = [*binding_rows(*result.bindings, (columns[0].capitalize(), "Yours")), *_waived(result.score)]
+    facts += [row for block in notes if isinstance(block, Facts) for row in block.rows]
     return Report(
         command,
-        title=f"{'MISMATCH' if findings else 'MATCH'}  {who} against {against} at {origin.revision}",
+        title=f"{'MISMATCH' if findings else 'MATCH'}  {subject(result, sides)}",
         findings=findings,
-        warnings=[Message(text, file=result.candidate_file, line=result.candidate_line) for text in warnings],
-        blocks=[*_map(result), *score_blocks(result), Facts(list(_facts(result)))],
-        data=_data(result, adapter),
-        closing=_closing(result.matched, result.run, result.max_abs_diff),
+        warnings=warnings,
+        blocks=[*_map(result), *([Facts(facts)] if facts else [])],
+        details=[*details, *_score_blocks(result.score), Facts(list(_facts(result, sides)))],
+        data=check_data(result, sides),
+        closing=_closing(result.score.matched, result.score.run, result.score.max_abs_diff),
     )
 
 
-def score_blocks(result: Compared) -> list[Block]:
-    def rows(counts: dict[str, Count]) -> list[tuple[str, ...]]:
-        return [(name, f"{c.run:,}", f"{c.matched:,}", f"{c.share:.0%}") for name, c in counts.items()]
+def subject(result: Compared, sides: Sides) -> str:
+    """Return "A against B at REVISION"."""
+    origin, reference, spec = result.origin, result.bindings[0].own, sides.candidate.spec
+    adapter = f"the bundled adapter ({spec})" if _is_bundled(result) else spec
+    against = f"{origin.project} {reference.function_name}" if origin.project else reference.function
+    if origin.source == "recording":
+        against = f"a recording of {against}"
+    if reference.layout == "per task":
+        against += ", run on each task alone,"
+    is_here = isinstance(sides.reference, Function) and origin.source == "path" and not sides.reference.is_upstream
+    return f"{adapter} against {against}" if is_here else f"{adapter} against {against} at {origin.revision}"
 
-    header = ("cases", "match", "allowance used")
-    blocks: list[Block] = [Table(("regime", *header), rows(result.regimes))]
-    if result.invariances:
-        kept = ", ".join(f"{name} {c.matched}/{c.run}" for name, c in result.invariances.items())
-        blocks.append(Facts([("Invariances kept", kept)]))
-    return blocks
+
+def check_data(result: Compared, sides: Sides) -> dict[str, Any]:
+    score, (reference, candidate) = result.score, result.bindings
+    return {
+        "target": reference.own.target,
+        "upstream": origin_data(result.origin),
+        "adapter": {"spec": sides.candidate.spec, "file": result.candidate.file, "bundled": _is_bundled(result)},
+        "binding": {"reference": binding_data(reference), "adapter": binding_data(candidate)},
+        "cases": cases_data(score),
+        "tokens_set_aside": score.tokens_set_aside,
+        "max_abs_diff": score.max_abs_diff,
+        "max_abs_diff_any": score.max_abs_diff_any,
+        "allowance_used": max((count.share for count in score.regimes.values()), default=0.0),
+        "regimes": {name: asdict(count) for name, count in score.regimes.items()},
+        "invariances": {name: asdict(count) for name, count in score.invariances.items()},
+        "branches": [asdict(branch) for branch in result.branches],
+        "hazards": [
+            {"message": f"On {what}, {sides.names.reference} {trouble}."} for what, trouble in result.hazards.items()
+        ],
+        "waivers": [
+            {"range": str(waiver), "reason": waiver.reason, "cases": count} for waiver, count in score.waived.items()
+        ],
+        "gaps": gaps_data(result.gaps),
+        "not_checked": not_checked(result.gaps),
+        "provenance": provenance_data(result, sides),
+    }
 
 
 def merged(reports: Sequence[tuple[str, Report]]) -> Report:
     """Return one report for a project's several checks. One that ended in an error makes the whole an error."""
-    findings, warnings, blocks = [], [], []
+    findings: list[Message] = []
+    warnings: list[Message] = []
+    blocks: list[Block] = []
+    details: list[Block] = []
     for name, report in reports:
         failing = [*report.findings, *(report.warnings if report.strict else ())]
         findings += [replace(m, message=f"{name}: {m.message}", data={**m.data, "check": name}) for m in failing]
         warnings += [replace(m, message=f"{name}: {m.message}") for m in report.warnings]
         blocks += [Text(f"== {name}: {report.verdict.upper()}  {report.title}"), *report.blocks]
+        details += [Text(f"== {name}, in detail"), *report.details] if report.details else []
     cases = {key: sum(report.data["cases"].get(key, 0) for _, report in reports) for key in ("run", "matched")}
     upstreams = [report.data["upstream"] for _, report in reports]
     shared = {
         key: value if all(u.get(key) == value for u in upstreams) else None for key, value in upstreams[0].items()
     }
+    gaps = [{**gap, "check": name} for name, report in reports for gap in report.data.get("gaps", ())]
+    checks = [{"name": name, **as_dict(report)} for name, report in reports]
     errors = [f"{name}: {report.error}" for name, report in reports if report.error is not None]
     return Report(
         "check",
@@ -71,7 +110,8 @@ def merged(reports: Sequence[tuple[str, Report]]) -> Report:
         findings=findings,
         warnings=warnings,
         blocks=blocks,
-        data={"upstream": shared, "cases": cases, "checks": [{"name": name, **as_dict(r)} for name, r in reports]},
+        details=details,
+        data={"upstream": shared, "cases": cases, "gaps": gaps, "checks": checks},
         closing=_closing(cases["matched"], cases["run"], max(r.data.get("max_abs_diff", 0.0) for _, r in reports)),
         error="\n".join(errors) or None,
     )
@@ -81,41 +121,45 @@ def _closing(matched: int, run: int, difference: float) -> str:
     return f"PARITY: {matched}/{run} cases match upstream (max abs diff {difference:.2e})"
 
 
-def _facts(result: Compared) -> Iterator[tuple[str, str]]:
-    bundled = " - the adapter that is bundled with parity, not one of yours (use --adapter)" * is_bundled(result)
-    yield "Adapter", relative(result.candidate_file) + bundled
-    yield "Upstream", origin_text(result.origin)
-    yield from provenance_rows(result)
+def _is_bundled(result: Compared) -> bool:
+    return Path(result.candidate.file).resolve().is_relative_to(bundled_folder())
+
+
+def _waived(score: Score) -> Iterator[tuple[str, str]]:
+    for waiver, count in score.waived.items():
+        yield "Waived", f"{waiver}: {waiver.reason} (covers a difference in {counted(count, 'case')})"
+
+
+def _score_blocks(score: Score) -> Iterator[Block]:
+    rows = [(name, f"{c.run:,}", f"{c.matched:,}", f"{c.share:.0%}") for name, c in score.regimes.items()]
+    yield Table(("kind of batch", "cases", "match", "tolerance used"), rows)
+    if score.invariances:
+        kept = ", ".join(f"{name} {count.matched}/{count.run}" for name, count in score.invariances.items())
+        yield Facts([("Invariances kept", kept)])
+
+
+def _facts(result: Compared, sides: Sides) -> Iterator[tuple[str, str]]:
+    reference = sides.names.reference.removeprefix("the ").capitalize()
+    bundled = " - the adapter that is bundled with parity, not one of yours (use --adapter)"
+    yield "Adapter", relative(result.candidate.file) + (bundled if _is_bundled(result) else "")
+    yield reference, origin_text(result.origin)
+    yield from provenance_rows(result, sides)
     if result.branches:
         one_way = [f"{b.op} at {Path(b.file).name}:{b.line} ({b.side})" for b in result.branches if not b.both_ways]
-        seen = f"{len(result.branches) - len(one_way)} of {len(result.branches)} seen both ways"
-        yield "Comparisons, clamps and selections", seen + (f"; one way only: {', '.join(one_way)}" if one_way else "")
-    aside = [f"{count:,} {_SET_ASIDE[reason]}" for reason, count in result.set_aside.items() if count]
-    if tokens := sum(result.tokens_set_aside.values()):
-        own = f" ({result.tokens_set_aside.get('batch', 0):,} from --batch)" if "batch" in result.regimes else ""
-        aside.append(f"{tokens:,} token{'s' * (tokens > 1)} within rounding of a threshold{own}")
-    if aside:
-        yield "Set aside", "; ".join(aside)
-    for waiver, count in result.waived.items():
-        yield "Waived", f"{waiver}: {waiver.reason} (covers a difference in {count:,} cases)"
-    if result.hazards:
-        yield "Upstream's own hazards (not held against the adapter)", _hazards(result.hazards)
-    for text in result.unchecked:
-        yield "Not checked", text
-
-
-def _hazards(hazards: dict[str, str]) -> str:
+        seen = f"{len(result.branches) - len(one_way)} of {len(result.branches)} had both outcomes"
+        yield "Comparisons and clamps", f"{seen}; only one: {', '.join(one_way)}" if one_way else seen
     by_trouble: dict[str, list[str]] = {}
-    for what, trouble in hazards.items():
+    for what, trouble in result.hazards.items():
         by_trouble.setdefault(trouble, []).append(what)
-    return ". ".join(f"it {trouble} on {'; '.join(whats)}" for trouble, whats in by_trouble.items())
+    for trouble, whats in by_trouble.items():
+        yield from ((f"{reference} itself {trouble}", what) for what in whats)
 
 
-def _strayed(result: Compared, adapter: AdapterRequest) -> Iterator[str]:
-    file = Path(result.candidate_file)
-    by_name = adapter.named and not adapter.spec.partition(":")[0].endswith(".py")
-    if by_name and Path(adapter.roots[0]) != Path.cwd() and not file.is_relative_to(adapter.roots[0]):
-        yield f"The adapter is not under {adapter.roots[0]}. It was found at {file}: make sure that is the one."
+def _strayed(result: Compared, adapter: Function) -> Iterator[str]:
+    file, root = Path(result.candidate.file), Path(adapter.roots[0])
+    is_by_name = not adapter.prefers_bundled and not Spec.parse(adapter.spec).is_path
+    if is_by_name and root != Path.cwd() and not file.is_relative_to(root):
+        yield f"The adapter is not under {root}. It was found at {file}: make sure that is the one."
 
 
 def _map(result: Compared) -> Iterator[Block]:
@@ -123,25 +167,3 @@ def _map(result: Compared) -> Iterator[Block]:
         options = ", ".join(f"{name}={value!r}" for name, value in result.map.options.items()) or "default options"
         cells = {sign: grid.tolist() for sign, grid in result.map.cells.items()}
         yield Picture("map.html", {"probabilities": result.map.probabilities, "cells": cells, "options": options})
-
-
-def _data(result: Compared, adapter: AdapterRequest) -> dict[str, Any]:
-    return {
-        "target": result.interface.target,
-        "upstream": origin_data(result.origin),
-        "adapter": {"spec": adapter.spec, "file": result.candidate_file, "bundled": is_bundled(result)},
-        "cases": {"run": result.run, "matched": result.matched, "set_aside": result.set_aside},
-        "tokens_set_aside": result.tokens_set_aside,
-        "max_abs_diff": result.max_abs_diff,
-        "max_abs_diff_any": result.max_abs_diff_any,
-        "allowance_used": max(count.share for count in result.regimes.values()) if result.regimes else 0.0,
-        "regimes": {name: asdict(count) for name, count in result.regimes.items()},
-        "invariances": {name: asdict(count) for name, count in result.invariances.items()},
-        "branches": [asdict(branch) for branch in result.branches],
-        "hazards": [{"message": f"On {what}, upstream {trouble}."} for what, trouble in result.hazards.items()],
-        "waivers": [
-            {"range": str(waiver), "reason": waiver.reason, "cases": count} for waiver, count in result.waived.items()
-        ],
-        "not_checked": list(result.unchecked),
-        "provenance": provenance_data(result),
-    }

@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from msgspec import structs
-
 from parity_cli.flags import options, pairs
 from parity_cli.notices import with_notices
 from parity_cli.reports.model import Report
@@ -17,14 +15,14 @@ from parity_cli.settings import Settings, load_settings
 from parity_cli.worker import Worker, start_worker
 from parity_stubs.errors import ParityError
 
-ERROR_DATA = {"upstream": {"commit": None, "source": None}, "cases": {"run": 0}}
+ERROR_DATA = {"upstream": {"commit": None, "source": None}, "cases": {"run": 0}, "gaps": []}
 
 
 def settings_from(flags: Mapping[str, Any]) -> list[Settings]:
     """Lay a command's flags over the project's settings. `--upstream-repo` is kept apart: it beats the environment."""
     given = {name: value for name, value in flags.items() if name not in ("upstream_repo", "log", "only")}
     given["set"] = options(flags.get("set", ()))
-    given["field"] = pairs(flags.get("field", ()), "--field")
+    given |= {name: pairs(flags.get(name, ()), f"--{name}") for name in ("field", "map", "input")}
     return load_settings(given, flags.get("only"))
 
 
@@ -64,29 +62,26 @@ def _run_each(checks: Sequence[Settings], repo: str | None, log: str | None, dra
         python = None
         for settings in checks:
             try:
-                if worker is None or settings.python != python:
+                if worker is None or worker.is_closed or settings.python != python:
                     stack.close()
                     worker, python = stack.enter_context(start_worker(settings.python, log)), settings.python
                 yield with_notices(partial(_run, settings, repo, worker, draw_map))
             except ParityError as error:
-                worker = None  # it may have stopped
                 yield Report("check", error=str(error), data=ERROR_DATA)
 
 
 def _run(settings: Settings, repo: str | None, worker: Worker, draw_map: bool) -> Report:
-    from parity_cli.checking.report import check_report
-    from parity_cli.checking.requests import check_request, is_live, time_limit
+    # All that is slow to import is imported now, while the worker is still importing torch.
+    import parity_cli.reports.publish  # noqa: F401
+    from parity_cli.checking.report import check_data, check_report
+    from parity_cli.checking.sides import open_sides, time_limit
+    from parity_harness.jobs.compare import check
+    from parity_harness.model.result import Inconclusive
 
-    # A recording refuses a batch. For live code it is read here, since its remarks belong in the report.
-    request = check_request(structs.replace(settings, batch=()) if is_live(settings, repo) else settings, repo)
-    batch = None
-    if settings.batch:
-        from parity_cli.checking.batches import read_batch
-
-        batch = read_batch(settings.batch, request.reference.interface, settings.field)
-        request = replace(request, sweep=replace(request.sweep, batches=batch.cases))
-    import parity_cli.reports.publish  # noqa: F401  (now, while the worker is still importing torch)
-
-    result = worker.ask(replace(request, draw_map=draw_map), time_limit(settings))
-    result = batch.remarked(result) if batch else result
-    return replace(check_report("check", result, request.adapter), strict=settings.strict)
+    with open_sides(settings, repo) as sides:
+        worker.begin(time_limit(settings))
+        try:
+            result = check(worker, sides, with_map=draw_map)
+        except Inconclusive as error:
+            return Report("check", error=str(error), data=check_data(error.result, sides))
+    return replace(check_report("check", result, sides), strict=settings.strict)

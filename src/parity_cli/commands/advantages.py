@@ -26,14 +26,12 @@ from parity_stubs.errors import ParityError
 )
 @click.option("--concatenated", type=Path, metavar="FILE", help="Check that this file has just the rows of the others.")
 @click.option("--contract", default="default", metavar="NAME_OR_FILE", help="Where the tolerance comes from.")
-@click.option("-v", "--verbose", is_flag=True, help="Also print the tables that the other reports hold.")
 def command(
     paths: Sequence[Path],
     field: Sequence[str],
     per_task: bool | None,
     concatenated: Path | None,
     contract: str,
-    verbose: bool,
 ) -> Report:
     """Check that stored advantages are whitened within each task, and not over the pool.
 
@@ -54,4 +52,4 @@ def command(
 
         batches = [read(file, done) for done, file in enumerate(parts)]
         whole = read(concatenated, len(parts)) if concatenated else None
-    return report(batches, whole, terms, [found.notice] if found.notice else [], per_task=per_task, verbose=verbose)
+    return report(batches, whole, terms, [found.notice] if found.notice else [], per_task=per_task)

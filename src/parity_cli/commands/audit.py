@@ -10,31 +10,33 @@ import click
 from parity_cli import flags
 from parity_cli.checking.findings import relative
 from parity_cli.checking.report import check_report
-from parity_cli.checking.requests import check_request, time_limit
 from parity_cli.checking.run import one_check
+from parity_cli.checking.sides import open_sides, time_limit
 from parity_cli.reports.model import Block, Message, Report, Table, Text
 from parity_cli.verdict import VerdictCommand
 from parity_cli.worker import start_worker
-from parity_harness.request import Audit
-from parity_harness.result import Audited, Mutant
+from parity_harness.jobs.audit import audit
+from parity_harness.model.result import Mutant
 
 _NO_MUTANTS = {"mutants": {"total": 0, "killed": 0}}
 _KILLED = {"failed": "failed the check", "warned": "drew a warning", "crashed": "could not run", "hung": "hung"}
 
 
 @click.command("audit", cls=VerdictCommand, error_data=_NO_MUTANTS)
-@flags.together(flags.live_upstream, flags.recording, flags.target, flags.adapter, flags.set_option)
-@flags.together(flags.trainer_config, flags.per_task, flags.only, flags.sweep, flags.worker)
+@flags.together(flags.adapter, flags.reference, flags.target, flags.live_upstream, flags.recording)
+@flags.together(
+    flags.set_option, flags.mapping, flags.trainer_config, flags.per_task, flags.only, flags.sweep, flags.worker
+)
 def command(**given: Any) -> Report:
     """Mutate the adapter in memory, sweep each mutant, and list those that the check would have let through.
 
     Survivors are a warning, since a change may be equivalent. It fails if the adapter itself does.
     """
     settings = one_check(given)
-    with start_worker(settings.python, given["log"]) as worker:
-        request = check_request(settings, given["upstream_repo"])
-        result: Audited = worker.ask(Audit(request), time_limit(settings, 10))
-    clean = replace(check_report("audit", result.clean, request.adapter), strict=settings.strict)
+    with start_worker(settings.python, given["log"]) as worker, open_sides(settings, given["upstream_repo"]) as sides:
+        worker.begin(time_limit(settings, 10))
+        result = audit(worker, sides)
+    clean = replace(check_report("audit", result.clean, sides), strict=settings.strict)
     if clean.findings:
         blocks = [*clean.blocks, Text("No mutant was made: the adapter itself must pass first.")]
         return replace(clean, blocks=blocks, data={**clean.data, **_NO_MUTANTS})
@@ -52,11 +54,11 @@ def command(**given: Any) -> Report:
         warnings=[*clean.warnings, *([Message(warning)] if survivors else [])],
         blocks=[
             Text(
-                f"The adapter passes {result.clean.run:,} cases. Of {total} mutants of the code that runs, {summary}."
+                f"The adapter passes {result.clean.score.run:,} cases. Of {total} mutants of the code that runs, {summary}."
             ),
             *([Table(("line", "change"), [_row(m) for m in survivors], "Survivors", 2)] if survivors else []),
             *_never_ran(not_run),
-            clean.blocks[-1],
+            *clean.blocks,
         ],
         data={**clean.data, "mutants": counts | listed},
         closing=f"AUDIT: {killed}/{total} mutants killed",
@@ -72,6 +74,5 @@ def _never_ran(mutants: Sequence[Mutant]) -> list[Block]:
     for mutant in mutants:
         lines.setdefault(relative(mutant.file), []).append(mutant.line)
     rows = [(file, ", ".join(map(str, sorted(set(found)))), str(len(found))) for file, found in lines.items()]
-    return [Table(("file", "lines", "mutants"), rows, "Code that the sweep never ran, and so never checked", 2)] * bool(
-        rows
-    )
+    title = "Code that the sweep never ran, and so never checked"
+    return [Table(("file", "lines", "mutants"), rows, title, 2)] if rows else []

@@ -11,15 +11,15 @@ from parity_cli.verdict import VerdictCommand
 
 
 @click.command("check", cls=VerdictCommand, error_data=ERROR_DATA)
-@flags.together(flags.live_upstream, flags.recording, flags.target, flags.adapter, flags.set_option)
-@flags.together(flags.trainer_config, flags.per_task, flags.only)
+@flags.together(flags.adapter, flags.reference, flags.target, flags.live_upstream, flags.recording)
+@flags.together(flags.set_option, flags.mapping, flags.gradient_only, flags.trainer_config, flags.per_task, flags.only)
 @click.option("--batch", multiple=True, metavar="FILE", help="Add your real sequences to the sweep.")
 @click.option("--field", multiple=True, metavar="ROLE=NAME", help="The name of a field in the --batch files.")
 @flags.together(flags.sweep, flags.worker)
 def command(**given: Any) -> Report:
-    """Check an adapter against upstream: values, gradients and invariances, over more than 1,000 cases.
+    """Check an adapter against upstream or a reference: values, gradients and invariances, over more than 1,000 cases.
 
-    With no upstream given or configured, it uses the shipped recording of prime-rl v0.8.0.
+    With neither given or configured, it uses the shipped recording of prime-rl v0.8.0.
     """
     draw_map = bool(click.get_current_context().params["html"])
     return run_checks(settings_from(given), given["upstream_repo"], log=given["log"], draw_map=draw_map)

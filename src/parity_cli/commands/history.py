@@ -3,10 +3,10 @@
 from typing import Any
 
 import click
+from msgspec import structs
 
 from parity_cli import flags
 from parity_cli.checking.run import one_check
-from parity_cli.drift.compare import refuse_unknown_options
 from parity_cli.drift.history import Historian, distinct_states
 from parity_cli.drift.history_report import history_report
 from parity_cli.drift.states import Span, stretches
@@ -14,14 +14,15 @@ from parity_cli.reports.model import Report
 from parity_cli.upstream import open_repository
 from parity_cli.verdict import VerdictCommand
 from parity_cli.worker import start_worker
-from parity_harness.targets import project_of
+from parity_harness.trainers import project_of
+from parity_harness.trainers.mapping import refuse_unknown_options
 from parity_stubs.errors import ParityError
 
 
 @click.command("history", cls=VerdictCommand, error_data={"changes": []})
 @click.argument("revisions", metavar="REV_A..REV_B")
-@flags.together(flags.upstream_repo, flags.target, flags.adapter, flags.set_option, flags.per_task, flags.only)
-@flags.together(flags.sweep, flags.worker)
+@flags.together(flags.upstream_repo, flags.target, flags.adapter, flags.set_option, flags.mapping)
+@flags.together(flags.per_task, flags.only, flags.sweep, flags.worker)
 def command(revisions: str, **given: Any) -> Report:
     """List every first-parent commit at which the target's behaviour changes.
 
@@ -29,16 +30,18 @@ def command(revisions: str, **given: Any) -> Report:
     """
     span, with_adapter = Span.parse(revisions), given["adapter"] is not None
     settings = one_check({name: value for name, value in given.items() if with_adapter or "adapter" not in name})
-    fixed = flags.options(given["set"])
+    alone = structs.replace(settings, set=flags.options(given["set"]))
+    if given["map"] and not with_adapter:
+        raise ParityError("--map renames what an adapter takes. Add --adapter, or drop it.")
     with start_worker(settings.python, given["log"]) as worker:
         with open_repository(project_of(settings.target), given["upstream_repo"], settings.upstream_repo) as repository:
             found = stretches(repository, span, settings.target, worker.show, per_task=settings.per_task)
-        if distinct_states(found) and not with_adapter:
-            refuse_unknown_options(fixed, distinct_states(found))
-        historian = Historian(worker, settings, fixed)
+        historian = Historian(worker, settings, alone)
         found = historian.loadable(found)
         if not distinct_states(found):
             raise ParityError(f"Cannot load {settings.target} anywhere in {span}. At {span.end}: {found[-1].state}")
+        if not with_adapter:
+            refuse_unknown_options(alone.set, [*historian.interfaces.values()], "None of these revisions")
         standings = historian.standings(found) if with_adapter else []
         if standings and standings[-1].result == "cannot be checked":
             reason = found[-1].state if isinstance(found[-1].state, str) else standings[-1].reason

@@ -1,5 +1,6 @@
 """`parity init`: pin upstream in pyproject.toml, and write a CI workflow."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from parity_cli.scaffold import workflow as workflows
 from parity_cli.scaffold.install import install_spec, is_local
 from parity_cli.scaffold.pin import pin
 from parity_cli.scaffold.pyproject import with_settings
-from parity_cli.settings import KEYS, load_settings
+from parity_cli.settings import KEYS, REFERENCES, load_settings
 from parity_cli.settings_file import own_table
 from parity_stubs.errors import ParityError
 from parity_stubs.text import MAX_TEXT_BYTES, read_bytes
@@ -23,6 +24,7 @@ _PYPROJECT = Path("pyproject.toml")
 
 @click.command("init", cls=Command)
 @flags.adapter
+@flags.reference
 @flags.target
 @click.option("--upstream-rev", metavar="REV", help="The branch, tag or sha to pin (default HEAD).")
 @flags.upstream_repo
@@ -44,12 +46,18 @@ def command(workflow: bool, install: str | None, force: bool, **options: str | N
     lines: list[str] = []
     notes: list[str] = []
     if workflow:
-        path, drafts[path], notes = _draft_workflow(install, force)
+        path, drafts[path], notes = _draft_workflow(install, force, {*given, *(existing or ())})
     if not only_workflow:
         pinned = pin(given, existing)
         old = read_bytes(_PYPROJECT, MAX_TEXT_BYTES).decode() if _PYPROJECT.exists() else ""
-        drafts = {_PYPROJECT: with_settings(old, pinned.values, pinned.origin.rev or ""), **drafts}
-        lines = [f"Pinned {pinned.origin.project} {pinned.origin.revision}.", *_listed(pinned.values)]
+        drafts = {
+            _PYPROJECT: with_settings(old, pinned.values, {key: origin.rev for key, origin in pinned.origins.items()}),
+            **drafts,
+        }
+        lines = [
+            f"Pinned {origin.project or 'the reference at'} {origin.revision}." for origin in pinned.origins.values()
+        ]
+        lines += _listed(pinned.values)
         notes = [*pinned.notes, *notes]
     else:
         load_settings({})
@@ -59,7 +67,7 @@ def command(workflow: bool, install: str | None, force: bool, **options: str | N
     click.echo(log_safe("\n".join([*lines, *(f"Note: {note}" for note in notes), "Next: parity check"])))
 
 
-def _draft_workflow(install: str | None, force: bool) -> tuple[Path, str, list[str]]:
+def _draft_workflow(install: str | None, force: bool, keys: Collection[str]) -> tuple[Path, str, list[str]]:
     """Return the workflow's path, which is under the repository's root, its text, and what the user must know."""
     here = Path.cwd()
     root = next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), here)
@@ -73,7 +81,9 @@ def _draft_workflow(install: str | None, force: bool) -> tuple[Path, str, list[s
             " That is on this machine, and GitHub's own runners cannot reach it."
             " For them, set PARITY_INSTALL in the workflow to a git URL, or to a wheel in your repository."
         )
-    return path, workflows.render(spec, here.relative_to(root).as_posix()), [note]
+    folder = here.relative_to(root).as_posix()
+    has_upstream = not any(key in keys for key in REFERENCES)
+    return path, workflows.render(spec, folder, nightly=has_upstream, history="reference_rev" in keys), [note]
 
 
 def _listed(values: dict[str, Any]) -> list[str]:

@@ -15,7 +15,7 @@ from parity_cli.progress import progress
 from parity_cli.readers import Chunk, find_files, read_chunks
 from parity_cli.reports.model import Report
 from parity_cli.verdict import VerdictCommand
-from parity_harness.dtypes import dtype_name
+from parity_harness.model.dtypes import dtype_name
 
 
 @click.command("logprobs", cls=VerdictCommand, error_data=ERROR_DATA)
@@ -33,7 +33,6 @@ from parity_harness.dtypes import dtype_name
 @click.option("--no-mask", is_flag=True, help="The rows hold only sampled tokens, with no prompt or padding.")
 @click.option("--skip-missing", is_flag=True, help="Leave out tokens with no sampler logprob, as TRL does.")
 @click.option("--contract", default="default", metavar="NAME_OR_FILE", help="Where the limits come from.")
-@click.option("-v", "--verbose", is_flag=True, help="Also print the tables that the other reports hold.")
 def command(
     paths: Sequence[Path],
     profile: str,
@@ -42,7 +41,6 @@ def command(
     no_mask: bool,
     skip_missing: bool,
     contract: str,
-    verbose: bool,
 ) -> Report:
     """Check the trainer's logprobs against the sampler's, and name the cause of a gap.
 
@@ -71,6 +69,5 @@ def command(
         terms,
         chosen,
         notices,
-        verbose=verbose,
         plots=bool(click.get_current_context().params["html"]),
     )

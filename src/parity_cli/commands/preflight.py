@@ -53,7 +53,7 @@ def command(
 
     from parity_cli.preflight.loss_table import check_loss_table
     from parity_cli.upstream import open_upstream
-    from parity_harness.targets.prime_rl_source import PRIME_RL, loss_tables
+    from parity_harness.trainers.prime_rl_source import PRIME_RL, loss_tables
 
     upstream = open_upstream(PRIME_RL, rev=upstream_rev, path=upstream_path, repo=upstream_repo)
     check_loss_table(config.effective, loss_tables(upstream.tree), upstream.origin.revision, outcome)

@@ -1,45 +1,79 @@
 """`parity record`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
+from msgspec import structs
 
 from parity_cli import flags
+from parity_cli.checking.functions import Trainer, is_live, open_target, own_function
 from parity_cli.checking.provenance import origin_data, origin_text
-from parity_cli.checking.requests import is_live, open_live, sweep_of, time_limit
 from parity_cli.checking.run import one_check
+from parity_cli.checking.sides import own_reference, runtime_of, sweep_of, time_limit
 from parity_cli.outputs import RECORDING
 from parity_cli.reports.model import Facts, Report
+from parity_cli.settings import Settings
 from parity_cli.stored.recordings import write_recording
 from parity_cli.verdict import VerdictCommand
 from parity_cli.worker import start_worker
-from parity_harness.request import Record
+from parity_harness.jobs.recordings import record
+from parity_harness.model.function import Function
+from parity_harness.model.interface import Interface
 from parity_stubs.errors import ParityError
 
 
 @click.command("record", cls=VerdictCommand)
-@flags.together(flags.live_upstream, flags.target, flags.per_task, flags.only)
+@flags.together(flags.live_upstream, flags.target, flags.adapter, flags.reference, flags.input_role)
+@flags.together(flags.per_task, flags.only)
 @click.option("--output", required=True, type=RECORDING, metavar="FILE", help="Where to save the recording.")
 @flags.together(flags.sweep_size, flags.worker)
 def command(output: str, **given: Any) -> Report:
-    """Save upstream's answers to the sweep, for `parity check --recording` on a runner with no network."""
-    settings = one_check({**given, "contract": "default"})
-    if not is_live(settings, given["upstream_repo"]):
-        raise ParityError("A recording is made from live code. Give --upstream-rev or --upstream-path.")
-    with start_worker(settings.python, given["log"]) as worker:
-        live = open_live(settings, given["upstream_repo"])
-        if required := [option.name for option in live.interface.options if option.unread]:
-            raise ParityError(f"Upstream's {required[0]} has no constant default, which a recording needs. Check live.")
-        recording = worker.ask(Record(live, sweep_of(settings, live.interface, {})), time_limit(settings, 2))
+    """Save the answers of upstream or a reference, for `parity check --recording` on a runner with no network."""
+    unused = () if given["adapter"] or given["reference_rev"] else ("adapter", "adapter_root")
+    settings = one_check({name: value for name, value in given.items() if name not in unused or value})
+    settings = structs.replace(settings, contract="default", set={})
+    if given["adapter"] and (settings.reference or not settings.reference_rev):
+        raise ParityError("--adapter is recorded only as it was at --reference-rev. To record it, use --reference.")
+    with start_worker(settings.python, given["log"]) as worker, _open(settings, given["upstream_repo"]) as opened:
+        function, target = opened
+        worker.begin(time_limit(settings, 2))
+        recording = record(worker, function, sweep_of(settings, {}), runtime_of(settings), target)
     # A recording is passed around, so it names no folder of the machine that made it.
-    origin = replace(live.origin, location="", rev=live.origin.rev or Path(live.origin.location).name)
-    size = write_recording(Path(output).expanduser(), replace(recording, origin=origin))
+    source = function.origin
+    origin = replace(source, location="", rev=source.rev or Path(source.location).name)
+    hashes = {
+        Path(file).name if Path(file).is_absolute() else file: digest for file, digest in recording.hashes.items()
+    }
+    size = write_recording(Path(output).expanduser(), replace(recording, origin=origin, hashes=hashes))
     cases = len(recording.answers)
+    name = recording.interface.target if function.is_upstream else function.spec
     return Report(
         "record",
-        title=f"Recorded {cases:,} cases of {live.interface.target} in {output} ({size / 1e6:.1f} MB)",
-        blocks=[Facts([("Upstream", origin_text(live.origin))])],
-        data={"upstream": origin_data(live.origin), "cases": {"run": cases}, "output": output, "bytes": size},
+        title=f"Recorded {cases:,} cases of {name} in {output} ({size / 1e6:.1f} MB)",
+        blocks=[Facts([("Upstream" if function.is_upstream else "Reference", origin_text(source))])],
+        data={"upstream": origin_data(source), "cases": {"run": cases}, "output": output, "bytes": size},
     )
+
+
+@contextmanager
+def _open(settings: Settings, repo: str | None) -> Iterator[tuple[Function, Interface | None]]:
+    """Yield what is recorded, and the trainer's function that it is called as."""
+    if not (settings.has_own_reference or is_live(settings, repo)):
+        raise ParityError("A recording is made from live code. Give --upstream-rev, --upstream-path or --reference.")
+    upstream = open_target(settings, repo, with_answers=False)
+    trainer = Trainer.of(upstream)
+    if not settings.has_own_reference:
+        assert isinstance(upstream, Function)
+        yield upstream, trainer.target
+        return
+    if settings.reference is None and settings.adapter is None:
+        raise ParityError("--reference-rev needs a function. Add --reference SPEC.")
+    own = replace(
+        own_function(settings.reference or settings.adapter, settings.adapter_root, trainer), roles=settings.input
+    )
+    with own_reference(settings, own) as reference:
+        yield reference, trainer.target

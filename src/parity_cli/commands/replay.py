@@ -8,18 +8,22 @@ from typing import Any
 import click
 
 from parity_cli import flags
+from parity_cli.checking.functions import Trainer, own_function
 from parity_cli.checking.report import check_report
-from parity_cli.checking.requests import adapter_request, time_limit
 from parity_cli.checking.run import ERROR_DATA, settings_from
+from parity_cli.checking.sides import OWN_NAMES, runtime_of, time_limit
+from parity_cli.contract import load_contract
 from parity_cli.reports.model import Report
+from parity_cli.settings import Settings
 from parity_cli.stored.counterexamples import read_counterexample
 from parity_cli.upstream import open_repository, open_upstream
 from parity_cli.verdict import VerdictCommand
 from parity_cli.worker import start_worker
-from parity_harness.request import Replay, Runtime
-from parity_harness.stored import Counterexample
-from parity_harness.targets import project_of
-from parity_harness.targets.base import Arguments
+from parity_harness.jobs.pairs import Sides
+from parity_harness.jobs.replay import as_recording, replay
+from parity_harness.model.request import Names, Sweep
+from parity_harness.model.stored import Counterexample
+from parity_harness.trainers import PLAIN, PROJECTS, outline
 from parity_stubs.errors import ParityError
 from parity_stubs.tree import Tree
 
@@ -30,27 +34,39 @@ from parity_stubs.tree import Tree
 def command(counterexample: Path, adapter: str | None, adapter_root: str | None, **given: Any) -> Report:
     """Run a saved counterexample again, with no network. It passes once the adapter is mended."""
     settings, saved = settings_from(given)[0], read_counterexample(counterexample)
-    # The options that were the adapter's own mean nothing to another one.
-    arguments = Arguments(saved.extra, saved.as_trainer) if adapter in (None, saved.adapter) else Arguments()
+    if adapter not in (None, saved.adapter):  # what was the adapter's own means nothing to another one
+        saved = replace(saved, adapter=adapter, given={}, names={}, trainer_kwargs=None)
     if adapter is None and adapter_root is None and saved.adapter_root is not None:
         root = counterexample.resolve().parent / saved.adapter_root
         adapter_root = str(root) if root.is_dir() else None
-    request = adapter_request(saved.adapter if adapter is None else adapter, adapter_root, arguments)
     with start_worker(settings.python, given["log"]) as worker:
-        runtime = Runtime(settings.device, settings.memory_limit)
-        result = worker.ask(Replay(saved, request, _tree_at_hand(saved), runtime), time_limit(settings))
+        sides = sides_of(saved, adapter_root, settings)
+        worker.begin(time_limit(settings))
+        result = replay(worker, sides, saved)
     rev = saved.origin.rev or Path(saved.origin.location).name
     origin = replace(saved.origin, source="recording", rev=rev, location=f"its answer, saved in {counterexample}")
-    return check_report("replay", replace(result, origin=origin), request, save=False)
+    return check_report("replay", replace(result, origin=origin), sides, save=False)
+
+
+def sides_of(saved: Counterexample, adapter_root: str | None, settings: Settings) -> Sides:
+    # Of a list of values that was set, the case holds one.
+    given = {name: saved.answer.case.options.get(name, value) for name, value in saved.given.items()}
+    adapter = own_function(saved.adapter, adapter_root, Trainer(tree=_tree_at_hand(saved)))
+    adapter = replace(adapter, roles=saved.roles, given=given, trainer_kwargs=saved.trainer_kwargs)
+    sweep = Sweep(load_contract(), given=given, names=saved.names)
+    names = Names() if saved.origin.project else OWN_NAMES
+    return Sides(as_recording(saved), adapter, sweep, runtime_of(settings), saved.target, names)
 
 
 def _tree_at_hand(saved: Counterexample) -> Tree | None:
-    """Return upstream's source, for the adapter's own imports, if it is still on this machine."""
-    origin, project = saved.origin, project_of(saved.interface.target)
+    """Return upstream's source, for the adapter's own imports, if it is still on this machine, or else its outline."""
+    origin = saved.upstream
+    project = PROJECTS.get(origin.project, PLAIN.project) if origin else PLAIN.project
     with suppress(ParityError):
-        if origin.source == "path":
+        if origin and origin.source == "path":
             return open_upstream(project, path=origin.location).tree
-        if origin.source == "git" and origin.commit:
+        if origin and origin.source == "git" and origin.commit:
             with open_repository(project, origin.location) as repository:
-                return repository.read(origin.commit, project.package)[1] if repository.holds(origin.commit) else None
-    return None
+                if repository.holds(origin.commit):
+                    return repository.read(origin.commit, project.package)[1]
+    return outline(saved.target) if saved.target else None

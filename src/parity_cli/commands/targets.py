@@ -9,18 +9,18 @@ import click
 
 from parity_cli import flags
 from parity_cli.checking.provenance import origin_data, origin_text
-from parity_cli.checking.requests import time_limit
 from parity_cli.checking.run import settings_from
+from parity_cli.checking.sides import runtime_of, time_limit
 from parity_cli.reports.model import Facts, Report, Table
 from parity_cli.settings import Settings
 from parity_cli.upstream import Upstream, open_upstream
 from parity_cli.verdict import VerdictCommand
 from parity_cli.worker import Worker, start_worker
-from parity_harness.channel import Stopped
-from parity_harness.interface import Interface
-from parity_harness.origin import Project
-from parity_harness.request import Live, Probe
-from parity_harness.targets import PROJECTS, offered, project_of, short_name
+from parity_harness.jobs.recordings import try_alone
+from parity_harness.model.function import Function, Project
+from parity_harness.model.interface import Interface
+from parity_harness.sides.channel import Stopped
+from parity_harness.trainers import PROJECTS, offered, project_of, short_name
 from parity_stubs.errors import ParityError
 
 
@@ -86,8 +86,10 @@ def _tried(name: str, read: Callable[[], Interface], upstream: Upstream, worker:
     offer = _Offer(name)
     try:
         interface = read()
-        offer = _Offer(name, interface.function, tuple(option.name for option in interface.options))
-        worker.ask(Probe(Live(upstream.origin, interface, upstream.tree)), time_limit(settings), f"Trying {name}")
+        offer = _Offer(name, interface.function_name, tuple(option.name for option in interface.options))
+        function = Function(interface.function, upstream.origin, upstream=upstream.tree, interface=interface)
+        worker.begin(time_limit(settings), f"Trying {name}")
+        try_alone(worker, function, runtime_of(settings))
     except Stopped:
         raise
     except ParityError as error:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args
 from msgspec import Meta, Struct
 
 from parity_harness.contract.model import JUDGMENTS, Cell, Mode, Status
-from parity_harness.dtypes import FORMATS, dtype_name
+from parity_harness.model.dtypes import FORMATS, dtype_name
 from parity_stubs.errors import ParityError, suggest
 
 NUMBERS_OF_MODE = {"bitwise": (), "tolerance": ("atol", "rtol"), "conditioned": ("factor",)}

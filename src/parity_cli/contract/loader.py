@@ -15,8 +15,9 @@ import msgspec
 
 from parity_cli.contract.cells import Changes, build_cells, choose
 from parity_cli.contract.loosening import report_loosening
-from parity_harness.contract.model import INVARIANCES, Contract, LogprobLimits
-from parity_harness.dtypes import dtype_name
+from parity_harness.contract.model import Contract, LogprobLimits
+from parity_harness.model.dtypes import dtype_name
+from parity_harness.relations.invariances import INVARIANCES
 from parity_stubs.errors import ParityError, suggest
 from parity_stubs.text import read_toml
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
-from parity_harness.interface import Field, Interface
-from parity_harness.result import Diffed, Finding
+from parity_harness.model.interface import Field, Interface
+from parity_harness.model.result import Diffed
 from parity_stubs.option import Option
 
 Kind = Literal["input", "option", "default", "bounds", "metric", "result", "hazard", "unchecked"]
@@ -27,12 +27,15 @@ class Change:
         return f"{self.heading}: {self.item}"
 
 
-def changes_between(before: Interface, after: Interface, result: Diffed) -> tuple[Change, ...]:
+def changes_between(result: Diffed) -> tuple[Change, ...]:
+    before, after = (binding.own for binding in result.compared.bindings)
     return (
         *_input_changes(*({field.name: field for field in side.fields} for side in (before, after))),
         *_option_changes(*({option.name: option for option in side.options} for side in (before, after))),
         *_newly_unchecked(before, after),
-        *(Change("result", "Returns", text) for text in result.compared.warnings),
+        *(Change("input", "Totals added", name) for name in after.totals if name not in before.totals),
+        *(Change("input", "Totals removed", name) for name in before.totals if name not in after.totals),
+        *([Change("result", "Returns", " -> ".join(result.forms))] if result.forms else []),
         *(Change("metric", "Metrics added", name) for name in result.metrics_added),
         *(Change("metric", "Metrics removed", name) for name in result.metrics_removed),
         *(Change("metric", "Metrics changed", name) for name in result.metrics_changed),
@@ -46,17 +49,6 @@ def grouped(changes: Iterable[Change]) -> list[tuple[str, str]]:
     for change in changes:
         items.setdefault(change.heading, []).append(change.item)
     return [(heading, _joined(listed)) for heading, listed in items.items()]
-
-
-def in_terms_of(finding: Finding, before: str, after: str) -> Finding:
-    """Reword a finding, whose two sides are here both upstream."""
-    words = {"upstream's compute_loss": "compute_loss", "upstream": before, "the adapter": after}
-
-    def reworded(text: str) -> str:
-        return re.sub("|".join(words), lambda match: words[match[0].lower()], text, flags=re.IGNORECASE)
-
-    cause = finding.cause and replace(finding.cause, text=reworded(finding.cause.text))
-    return replace(finding, message=reworded(finding.message), cause=cause)
 
 
 def _joined(items: Sequence[str]) -> str:

@@ -2,53 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
+from parity_cli.checking.binding import binding_rows
 from parity_cli.checking.findings import finding_message
+from parity_cli.checking.gaps import cases_data, gap_blocks, gap_warnings, gaps_data, not_checked
 from parity_cli.checking.provenance import origin_data, origin_text, provenance_data, provenance_rows
-from parity_cli.drift.changes import changes_between, grouped, in_terms_of
-from parity_cli.reports.model import Facts, Message, Report, Text
-from parity_harness.request import Diff
-from parity_harness.result import Diffed
+from parity_cli.drift.changes import changes_between, grouped
+from parity_cli.drift.revisions import changed_and_not_run
+from parity_cli.reports.model import Block, Facts, Message, Report, Text
+from parity_cli.wording import counted, listed
+from parity_harness.jobs.pairs import Sides
+from parity_harness.model.result import Diffed
+
+_FILES_SHOWN = 3
 
 
-def diff_report(request: Diff, result: Diffed, names: tuple[str, str]) -> Report:
-    before, after, compared = request.before, request.after, result.compared
-    changes = changes_between(before.interface, after.interface, result)
-    findings = [finding_message(in_terms_of(found, *names), compared, None, names) for found in compared.findings]
-    listed = grouped(change for change in changes if change.kind != "hazard")
-    origins = [("A", origin_text(before.origin)), ("B", origin_text(after.origin))]
-    left_out = list(_not_compared(request))
+def diff_report(result: Diffed, sides: Sides) -> Report:
+    compared, names = result.compared, (sides.names.reference, sides.names.candidate)
+    target, score = compared.bindings[0].own.target, compared.score
+    before, after = sides.reference.origin, sides.candidate.origin
+    changes = changes_between(result)
+    findings = [finding_message(finding, compared, names) for finding in compared.findings]
+    warnings = [f"{change.message}." for change in changes if change.kind == "hazard"]
+
+    rows = grouped(change for change in changes if change.kind != "hazard")
+    blocks: list[Block] = [Facts(rows) if rows else Text("Inputs, options, defaults and metrics are the same.")]
+    notes, details = gap_blocks(compared.gaps, "Not compared")
+    facts = list(binding_rows(*compared.bindings, names)) if sides.target is None else []
+    facts += [row for block in notes if isinstance(block, Facts) for row in block.rows]
+    if not_run := changed_and_not_run(sides, compared):
+        facts.append(("Not run", f"{counted(len(not_run), 'changed file')}: {listed(not_run, most=_FILES_SHOWN)}"))
+    if not_run[_FILES_SHOWN:]:
+        details.append(Facts([("Changed, and not run", path) for path in not_run]))
+    origins = [("A", origin_text(before)), ("B", origin_text(after))]
     return Report(
         "diff",
-        title=f"{'DIFFERENT' if findings else 'SAME NUMBERS'}  {before.interface.target}, {names[0]} -> {names[1]}",
+        title=f"{'DIFFERENT' if findings else 'SAME NUMBERS'}  {target}, {names[0]} -> {names[1]}",
         findings=findings,
-        warnings=[Message(f"{change.message}.") for change in changes if change.kind == "hazard"],
-        blocks=[
-            Facts(listed) if listed else Text("Inputs, options, defaults and metrics are the same."),
-            Facts([*origins, *provenance_rows(compared), *(("Not compared", text) for text in left_out)]),
-        ],
+        warnings=[*map(Message, warnings), *map(Message, gap_warnings(compared.gaps))],
+        blocks=[*blocks, Facts(facts)] if facts else blocks,
+        details=[*details, Facts([*origins, *provenance_rows(compared, sides)])],
         data={
-            "target": before.interface.target,
-            "a": origin_data(before.origin),
-            "b": origin_data(after.origin),
+            "target": target,
+            "a": origin_data(before),
+            "b": origin_data(after),
             "changes": [{"kind": change.kind, "message": change.message} for change in changes],
-            "cases": {"run": compared.run, "matched": compared.matched, "set_aside": compared.set_aside},
-            "not_compared": left_out,
-            "provenance": provenance_data(compared),
+            "cases": cases_data(score),
+            "gaps": gaps_data(compared.gaps),
+            "not_compared": not_checked(compared.gaps),
+            "not_run": not_run,
+            "provenance": provenance_data(compared, sides),
         },
-        closing=f"DIFF: {compared.matched}/{compared.run} cases agree",
+        closing=f"DIFF: {score.matched}/{score.run} cases agree",
     )
-
-
-def _not_compared(request: Diff) -> Iterator[str]:
-    sides, fixed = (request.before.interface, request.after.interface), request.sweep.fixed
-    old, new = ({field.name for field in side.fields} | {option.name for option in side.options} for side in sides)
-    if alone := sorted((old ^ new) - fixed.keys()):
-        yield f"{', '.join(alone)} (only one side has {'them' if alone[1:] else 'it'}; left absent or at the default)"
-    if fixed:
-        yield f"values other than {', '.join(f'{name} = {value!r}' for name, value in fixed.items())} (fixed)"
-    still = {option.name for side in sides for option in side.options if option.kind == "other"}
-    if unswept := sorted((still & old & new) - fixed.keys()):
-        yield f"{', '.join(unswept)} (not a number or a choice; left at the default)"
-    yield from sides[1].unchecked

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from parity_cli.checking.requests import adapter_request, sweep_of, time_limit
-from parity_cli.drift.changes import Change, changes_between, in_terms_of
-from parity_cli.drift.compare import diff_request
+from msgspec import structs
+
+from parity_cli.checking.functions import Trainer
+from parity_cli.checking.sides import adapter_of, runtime_of, sweep_of, time_limit, waivers_of
+from parity_cli.drift.changes import Change, changes_between
+from parity_cli.drift.revisions import sides_of
 from parity_cli.drift.states import Stretch
 from parity_cli.settings import Settings
 from parity_cli.upstream.objects import Commit
 from parity_cli.worker import Worker
-from parity_harness.channel import Stopped
-from parity_harness.request import Check, Live, Probe
-from parity_harness.result import Compared, Diffed, Finding
-from parity_harness.targets.base import Arguments
+from parity_harness.jobs.compare import check
+from parity_harness.jobs.diff import diff
+from parity_harness.jobs.pairs import Sides
+from parity_harness.jobs.recordings import try_alone
+from parity_harness.model.function import Function
+from parity_harness.model.gaps import Gap
+from parity_harness.model.interface import Interface
+from parity_harness.model.request import Names
+from parity_harness.model.result import Diffed, Finding
+from parity_harness.sides.channel import Stopped
 from parity_stubs.errors import ParityError
+
+_FINITE = ("value", "gradient", "both")
 
 
 @dataclass(frozen=True)
@@ -39,16 +50,18 @@ class Standing:
 
     result: Literal["matches", "differs", "cannot be checked"]
     reason: str = ""
-    unchecked: tuple[str, ...] = ()
+    gaps: tuple[Gap, ...] = ()
 
 
 @dataclass(frozen=True)
 class Historian:
-    """`fixed` holds the options that the user set for every revision that has them."""
+    """`settings` concern the adapter, if there is one. `alone` are those for comparing upstream with itself."""
 
     worker: Worker
     settings: Settings
-    fixed: Mapping[str, Any]
+    alone: Settings
+    # What each state that runs takes, by its commit.
+    interfaces: dict[str | None, Interface] = field(default_factory=dict)
 
     def loadable(self, stretches: Sequence[Stretch]) -> list[Stretch]:
         """Replace each state that does not run with the reason."""
@@ -56,15 +69,28 @@ class Historian:
         return [replace(stretch, state=reasons.get(id(stretch.state)) or stretch.state) for stretch in stretches]
 
     def steps(self, stretches: Sequence[Stretch]) -> Iterator[Step]:
-        """A state is compared with the last one that could be loaded."""
-        last: tuple[int, Live] | None = None
+        """A state is compared with the last one that could be loaded.
+
+        One that stops raising, or giving NaN, is also compared with each state from before that began. What it now
+        gives there may be something else.
+        """
+        last: tuple[int, Function] | None = None
+        before_breaks: list[Function] = []
         for number, stretch in enumerate(stretches):
-            if not isinstance(state := stretch.state, Live):
+            if not isinstance(state := stretch.state, Function):
                 continue
             if last is not None and last[1] is not state:
+                result = self._diff(last[1], state, "the parent")
+                findings = list(result.compared.findings)
+                if result.mends:
+                    findings += self._hidden(before_breaks, state)
+                if result.breaks:
+                    before_breaks.append(last[1])
+                # Where the numbers change, metrics follow, and a sweep that stopped early would list only some of them.
+                changes = changes_between(replace(result, metrics_changed=()) if findings else result)
                 since = None if last[0] == number - 1 else stretches[last[0]].commits[-1]
-                step = replace(self._step(last[1], state, stretch), since=since)
-                yield from [step] if step.findings or step.changes else []
+                if findings or changes:
+                    yield Step(stretch, tuple(findings), changes, since)
             last = number, state
 
     def standings(self, stretches: Sequence[Stretch]) -> list[Standing]:
@@ -73,40 +99,56 @@ class Historian:
         unloadable = Standing("cannot be checked", "upstream cannot be loaded")
         return [known.get(id(stretch.state), unloadable) for stretch in stretches]
 
-    def _why_not(self, state: Live) -> str | None:
+    def _why_not(self, state: Function) -> str | None:
+        function = replace(state, roles=self.alone.input, given=self.alone.set)
+        self.worker.begin(time_limit(self.alone), f"Loading {state.origin.revision}")
         try:
-            sweep_of(self.settings, state.interface, self.fixed, waive=False)
-            self.worker.ask(Probe(state), time_limit(self.settings), f"Loading {state.origin.revision}")
+            self.interfaces[state.origin.commit] = try_alone(self.worker, function, runtime_of(self.alone))
         except Stopped:
             raise
         except ParityError as error:
             return str(error)
         return None
 
-    def _step(self, before: Live, after: Live, stretch: Stretch) -> Step:
-        request = replace(diff_request(self.settings, before, after, self.fixed), stop_early=True)
-        doing = f"Comparing at {stretch.commits[0].sha[:9]}"
-        result: Diffed = self.worker.ask(request, time_limit(self.settings), doing)
-        findings = tuple(in_terms_of(found, "the parent", "this commit") for found in result.compared.findings)
-        # Where the numbers change, metrics follow, and a sweep that stopped early would list only some of them.
-        result = replace(result, metrics_changed=()) if findings else result
-        return Step(stretch, findings, changes_between(before.interface, after.interface, result))
+    def _diff(self, before: Function, after: Function, name: str) -> Diffed:
+        """Of what the user set, each pair of revisions gets what either has."""
+        interfaces = [self.interfaces[side.origin.commit] for side in (before, after)]
+        taken = {name for side in interfaces for name in side.names}
+        taken |= {name.rpartition(".")[2] for name in taken}
+        settings = structs.replace(
+            self.alone,
+            set={name: value for name, value in self.alone.set.items() if name in taken},
+            input={name: role for name, role in self.alone.input.items() if name in taken},
+        )
+        self.worker.begin(time_limit(settings), f"Comparing at {after.origin.revision}")
+        return diff(self.worker, sides_of(settings, before, after, Names(name, "this commit")), stop_early=True)
 
-    def _standing(self, state: Live) -> Standing:
+    def _hidden(self, before_breaks: list[Function], state: Function) -> Iterator[Finding]:
+        """Yield the finite differences from those states, and forget each that is now wholly mended."""
+        for earlier in list(before_breaks):
+            result = self._diff(earlier, state, earlier.origin.revision)
+            for finding in result.compared.findings:
+                if finding.kind in _FINITE:
+                    yield replace(finding, message=f"{finding.message}, against {earlier.origin.revision}")
+            if not result.breaks:
+                before_breaks.remove(earlier)
+
+    def _standing(self, state: Function) -> Standing:
         settings = self.settings
+        self.worker.begin(time_limit(settings), f"Checking the adapter at {state.origin.revision}")
         try:
-            sweep = sweep_of(settings, state.interface, settings.set)
-            extra = {name: value for name, value in settings.set.items() if name not in sweep.fixed}
-            adapter = adapter_request(settings.adapter, settings.adapter_root, Arguments(extra))
-            request = Check(state, adapter, sweep, verdict_only=True)
-            doing = f"Checking the adapter at {state.origin.revision}"
-            result: Compared = self.worker.ask(request, time_limit(settings), doing)
+            adapter = adapter_of(settings, Trainer.of(state))
+            reference = replace(state, roles=settings.input, given=adapter.given)
+            sweep = replace(sweep_of(settings, adapter.given), names=settings.map, waivers=waivers_of(settings))
+            sides = Sides(reference, adapter, replace(sweep, read_batch=None), runtime_of(settings), state.interface)
+            result = check(self.worker, sides, explain=False)
         except Stopped:
             raise
         except ParityError as error:
             return Standing("cannot be checked", str(error))
-        return Standing("differs") if result.findings else Standing("matches", unchecked=result.unchecked)
+        return Standing("differs") if result.findings else Standing("matches", gaps=result.gaps)
 
 
-def distinct_states(stretches: Sequence[Stretch]) -> list[Live]:
-    return list({id(stretch.state): stretch.state for stretch in stretches if isinstance(stretch.state, Live)}.values())
+def distinct_states(stretches: Sequence[Stretch]) -> list[Function]:
+    states = (stretch.state for stretch in stretches)
+    return list({id(state): state for state in states if isinstance(state, Function)}.values())

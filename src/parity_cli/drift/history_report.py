@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from textwrap import shorten
 from typing import Any
 
+from parity_cli.checking.gaps import gap_warnings
+from parity_cli.checking.sides import waivers_of
 from parity_cli.drift.changes import grouped
 from parity_cli.drift.history import Standing, Step, distinct_states
 from parity_cli.drift.states import Span, Stretch
 from parity_cli.reports.model import Block, Facts, Message, Report, Table, Text
 from parity_cli.settings import Settings
-from parity_harness.request import Waiver
+from parity_cli.wording import counted
 
 _LINE = 160
 _SECTIONS = {
@@ -35,7 +36,9 @@ class _Range:
         return cls(run[0].commits[0].sha, run[-1].commits[-1].sha, sum(len(stretch.commits) for stretch in run))
 
     def __str__(self) -> str:
-        return self.first[:9] + f" to {self.last[:9]} ({self.commits:,} commits)" * (self.commits > 1)
+        if self.commits == 1:
+            return self.first[:9]
+        return f"{self.first[:9]} to {self.last[:9]} ({self.commits:,} commits)"
 
 
 def history_report(
@@ -51,19 +54,21 @@ def history_report(
     blocks: list[Block] = [_section(_SECTIONS[key], listed) for key, listed in sections.items() if listed]
     if own:
         blocks.append(Text(f"For one commit in full: parity diff COMMIT^ COMMIT --target {settings.target}"))
-    waivers = [Waiver(item.quantity, item.reason, item.min, item.max) for item in settings.waivers if standings]
+    waivers = waivers_of(settings) if standings else ()
+    gaps = standings[-1].gaps if standings else ()
     if standings:
         rows = [(str(where), f"{result}: {reason}" if reason else result) for where, result, reason in runs]
         facts = [("Waived", f"{waiver}: {waiver.reason}") for waiver in waivers]
-        facts += [(f"Not checked at {span.end}", text) for text in standings[-1].unchecked]
+        facts += [(f"Not checked at {span.end}", gap.message) for gap in gaps if gap.severity == "note"]
         blocks += [Table(("commits", settings.adapter or ""), rows, labels=2), *([Facts(facts)] if facts else [])]
     failure = f"{settings.adapter} does not match at {span.end}. `parity check --upstream-rev {span.end}` says why."
     return Report(
         "history",
-        title=f"{settings.target} over {span}: {_counted(commits, 'commit')}, {_counted(states, 'distinct state')}",
+        title=f"{settings.target} over {span}: {counted(commits, 'commit')}, {counted(states, 'distinct state')}",
         findings=[Message(failure)] if standings and standings[-1].result == "differs" else [],
         warnings=[
             *_fork_warnings(span, steps),
+            *(Message(f"At {span.end}: {text}") for text in gap_warnings(gaps)),
             *(Message(f"{where} cannot be loaded: {reason}") for where, reason in broken),
         ],
         blocks=blocks,
@@ -76,7 +81,7 @@ def history_report(
             "commits": commits,
             "states": states,
         },
-        closing=f"HISTORY: {_counted(count, 'change')} of value or gradient",
+        closing=f"HISTORY: {counted(count, 'change')} of value or gradient",
     )
 
 
@@ -103,10 +108,13 @@ def _fork_warnings(span: Span, steps: Sequence[Step]) -> Iterator[Message]:
 
 
 def _what(step: Step) -> list[str]:
-    # A sweep that stops early has no count worth quoting.
-    said = [re.sub(r"(, in [\d,]+ of [\d,]+ cases)?\.$", "", finding.message) for finding in step.findings]
-    lines = [text[:1].upper() + text[1:] for text in dict.fromkeys(said)]
-    lines += [f"Consistent with: {finding.cause.text}" for finding in step.findings if finding.cause]
+    lines = []
+    for finding in step.findings:  # with no count of cases: a sweep that stops early has none worth quoting
+        lines.append(finding.message.removesuffix("."))
+        if finding.cause:
+            lines.append(f"Consistent with: {finding.cause.text}")
+        elif finding.waivers:
+            lines.append(f"Only where {' or '.join(map(str, finding.waivers))}")
     lines += [f"{heading}: {items}" for heading, items in grouped(step.changes)]
     if step.since:
         lines.append(f"Compared with {step.since.sha[:9]}: the change may lie in the unloadable commits between")
@@ -125,7 +133,3 @@ def _section(title: str, steps: Sequence[Step]) -> Text:
 def _entry(step: Step) -> dict[str, Any]:
     commit = step.stretch.commits[0]
     return {"commit": commit.sha, "date": commit.date, "subject": commit.subject, "what": _what(step)}
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from parity_cli.checking.functions import target_in
 from parity_cli.progress import Progress
 from parity_cli.reports.safe_text import redact
+from parity_cli.upstream import Upstream
 from parity_cli.upstream.objects import Commit, Objects, Unreadable
 from parity_cli.upstream.repository import Repository
-from parity_harness.interface import Interface
-from parity_harness.origin import Origin
-from parity_harness.request import Live
-from parity_harness.targets import project_of, read_interface
+from parity_harness.model.function import Function, Origin
+from parity_harness.trainers import convention_of, project_of
 from parity_stubs.errors import ParityError
 from parity_stubs.fingerprint import fingerprint
 from parity_stubs.syntax import find_module
@@ -45,7 +45,7 @@ class Stretch:
     """
 
     commits: tuple[Commit, ...]
-    state: Live | str
+    state: Function | str
     is_fork_point: bool = False
 
 
@@ -56,8 +56,8 @@ def stretches(
 
     def walk(objects: Objects, shas: list[str]) -> list[Stretch]:
         commits, fork_point = _line(objects, span, *shas)
-        states: dict[str, Live | str] = {}
-        runs: list[tuple[Live | str, list[Commit]]] = []
+        states: dict[str, Function | str] = {}
+        runs: list[tuple[Function | str, list[Commit]]] = []
         watched: _Watched | None = None
         for number, commit in enumerate(commits):
             show("Reading commits", number, len(commits))
@@ -65,10 +65,10 @@ def stretches(
             if watched is None or not watched.would_see_the_same(files):
                 watched = _Watched(files)
                 try:
-                    interface, code = _read_state(Tree(watched, project.package), target, per_task)
-                    if (key := repr((code, interface.fields, interface.options))) not in states:
-                        origin = Origin(project.name, "git", redact(repository.location), None, commit.sha)
-                        states[key] = Live(origin, interface, Tree(files, project.package).snapshot())
+                    origin = Origin(project.name, "git", redact(repository.location), None, commit.sha)
+                    function = target_in(Upstream(origin, Tree(watched, project.package)), target, per_task=per_task)
+                    if (key := _identity(function)) not in states:
+                        states[key] = replace(function, upstream=Tree(files, project.package).snapshot())
                     state = states[key]
                 except Unreadable:
                     raise
@@ -94,11 +94,16 @@ def _line(objects: Objects, span: Span, start: str, end: str) -> tuple[list[Comm
     return [*first, *later], later[0]
 
 
-def _read_state(tree: Tree, target: str, per_task: bool) -> tuple[Interface, str]:
-    interface = read_interface(target, tree, per_task=per_task)
-    module = find_module(tree, project_of(target).module)
+def _identity(function: Function) -> str:
+    """Return what two revisions share only if the function runs the same code in both, with the same options."""
+    tree, interface = function.upstream, function.interface
+    assert tree is not None
+    if interface is not None:
+        return repr((convention_of(interface).fingerprint(tree, interface), interface.fields, interface.options))
+    path, _, name = function.spec.partition(":")
+    module = find_module(tree, tree.module_at(path) or "")
     assert module is not None
-    return interface, fingerprint(tree, module, interface.function)
+    return fingerprint(tree, module, name.partition(".")[0])
 
 
 @dataclass(frozen=True)

@@ -30,9 +30,7 @@ _KNOWN_AS = {
 _MAX_GROUPS_SHOWN = 12
 
 
-def report(
-    survey: Survey, contract: Contract, profile: Profile, notices: Sequence[str], *, verbose: bool, plots: bool
-) -> Report:
+def report(survey: Survey, contract: Contract, profile: Profile, notices: Sequence[str], *, plots: bool) -> Report:
     diagnosis = diagnose(survey, contract.logprobs.causes)
     found = findings(survey, diagnosis, profile)
     if not found:
@@ -57,8 +55,8 @@ def report(
         title=f"{'MISMATCH' if found else 'MATCH'}  trainer against sampler in {source}",
         findings=found,
         warnings=[Message(doubt) for doubt in doubts],
-        blocks=blocks + details if verbose else blocks,
-        details=[] if verbose else details,
+        blocks=blocks,
+        details=details,
         closing=_closing(survey, profile),
         data={
             "contract": contract.name,

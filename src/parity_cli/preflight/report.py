@@ -12,7 +12,7 @@ from parity_cli.preflight.lint import typo_warnings
 from parity_cli.preflight.outcome import Outcome
 from parity_cli.preflight.rules import RulesFile
 from parity_cli.reports.model import Block, Facts, Message, Report, Table, Text
-from parity_harness.origin import Origin
+from parity_harness.model.function import Origin
 from parity_stubs.errors import ParityError
 
 NO_RESULT: dict[str, Any] = {"mode": None, "checks": {"applied": 0, "skipped": []}, "values": [], "files": []}

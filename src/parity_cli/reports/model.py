@@ -1,7 +1,7 @@
 """The one result from which every report is drawn. All its strings are plain text; each format escapes them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 SCHEMA_VERSION = 1
@@ -59,7 +59,7 @@ class Message:
 class Report:
     """What a command found. `data` holds its own JSON fields, and `closing` is printed just above `RESULT:`.
 
-    `details` follow `blocks` in the reports that go to files, and are left out of the terminal.
+    `details` follow `blocks` in the reports that go to files, and in the terminal only with -v.
     """
 
     command: str
@@ -72,6 +72,10 @@ class Report:
     error: str | None = None
     strict: bool = False
     details: Sequence[Block] = ()
+
+    def in_full(self) -> "Report":
+        """Return the report as -v prints it."""
+        return replace(self, blocks=[*self.blocks, *self.details], details=())
 
     @property
     def verdict(self) -> Verdict:

@@ -34,7 +34,6 @@ def show(report: Report, stream: TextIO) -> None:
         _line(console, indent(finding.message, "  "), "red")
         _blocks(console, finding.blocks, gap=False)
         console.print()
-    _blocks(console, report.blocks, gap=True)
     for warning in report.warnings:
         _line(console, hanging(f"Warning: {warning.message}"), "yellow")
         _blocks(console, warning.blocks, gap=False)
@@ -42,6 +41,7 @@ def show(report: Report, stream: TextIO) -> None:
         _line(console, "--strict makes the warnings fail.", "red")
     if report.warnings:
         console.print()
+    _blocks(console, report.blocks, gap=True)
     if report.summary:
         _line(console, report.summary)
     _line(console, f"RESULT: {report.verdict.upper()}", _COLOURS[report.verdict])

@@ -12,8 +12,8 @@ from parity_stubs.errors import ParityError
 _BOM = "\ufeff"
 
 
-def with_settings(text: str, values: Mapping[str, Any], pinned_from: str) -> str:
-    """Return `text` with `values` in `[tool.parity]`. A comment on the pin says which name it was resolved from."""
+def with_settings(text: str, values: Mapping[str, Any], pinned_from: Mapping[str, str | None]) -> str:
+    """Return `text` with `values` in `[tool.parity]`. A comment on a pin says which name it was resolved from."""
     body = text.removeprefix(_BOM)
     newline = "\r\n" if "\r\n" in body else "\n"
     before = tomllib.loads(body)
@@ -31,10 +31,11 @@ def with_settings(text: str, values: Mapping[str, Any], pinned_from: str) -> str
     raise ParityError("pyproject.toml holds its tools in a form that cannot be added to. Write them as [tool.NAME].")
 
 
-def _update(table: Any, values: Mapping[str, Any], pinned_from: str, newline: str) -> None:
+def _update(table: Any, values: Mapping[str, Any], pinned_from: Mapping[str, str | None], newline: str) -> None:
     spelling = {key.replace("-", "_"): key for key in table}
-    for source in spelling.keys() & set(SOURCES) - values.keys():
-        del table[spelling[source]]
+    if not values.keys().isdisjoint(SOURCES):
+        for source in spelling.keys() & set(SOURCES) - values.keys():
+            del table[spelling[source]]
     for name, value in values.items():
         key = spelling.get(name, name.replace("_", "-"))
         if table.get(key) == value:
@@ -42,8 +43,8 @@ def _update(table: Any, values: Mapping[str, Any], pinned_from: str, newline: st
         item = tomlkit.item(value)
         if not isinstance(table, tomlkit.items.InlineTable):
             item.trivia.trail = newline
-            if name == "upstream_rev":
-                item.comment(pinned_from)
+            if name in pinned_from:
+                item.comment(pinned_from[name] or "")
         table[key] = item
 
 

@@ -14,8 +14,11 @@ PATH = Path(".github/workflows/parity.yml")
 _BY_NAME = re.compile(r"\w[^/@]*")  # a requirement with neither a path nor a URL
 
 
-def render(install: str, folder: str) -> str:
-    """Return the workflow for a project in `folder` of its repository. `install` is what pip is given."""
+def render(install: str, folder: str, *, nightly: bool = True, history: bool = False) -> str:
+    """Return the workflow for a project in `folder` of its repository. `install` is what pip is given.
+
+    With `history`, the project's earlier commits are fetched too.
+    """
     if not install.strip() or install.startswith("-"):
         raise ParityError(f"--install takes what `pip install` does, such as a git URL or a wheel, not {install!r}.")
     if _BY_NAME.fullmatch(install.strip()) and not re.search(r"\.(whl|zip|tar\.gz)\b", install):
@@ -28,7 +31,7 @@ def render(install: str, folder: str) -> str:
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters["quoted"] = _quoted
     template = environment.from_string(resources.files(__package__).joinpath("workflow.yml.jinja").read_text("utf-8"))
-    return template.render(install=install, folder=folder)
+    return template.render(install=install, folder=folder, nightly=nightly, history=history)
 
 
 def _quoted(text: str) -> str:

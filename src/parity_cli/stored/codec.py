@@ -1,4 +1,4 @@
-"""Turns typed records that hold arrays into JSON values, and back. No pickle is ever involved."""
+"""Turns the engine's records into JSON values, through a version's schema, and back. No pickle is ever involved."""
 
 from __future__ import annotations
 
@@ -9,19 +9,25 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from parity_harness.case import Array
-from parity_harness.interface import Interface
-from parity_harness.targets import FAMILIES
+from parity_harness.model.case import Array
+from parity_harness.model.interface import Interface
+from parity_harness.trainers import CONVENTIONS
 from parity_stubs.errors import ParityError
 
 T = TypeVar("T")
 
+VERSION = 2
 MAX_ELEMENTS = 100_000_000
 _MAX_PERIOD = 512
 _DTYPES = ("bool", "int64", "float32", "float64")
 
 
-def encode(record: Any, *, readable: bool) -> Any:
+def converted(record: Any, kind: type[T]) -> T:
+    """Return one of the engine's records as its schema, or the reverse. The two have the same field names."""
+    return msgspec.convert(record, kind, from_attributes=True, dec_hook=lambda _, array: np.asarray(array))
+
+
+def encode(record: Any, schema: type, *, readable: bool) -> Any:
     """A long array that repeats is stored as one period. The rest is a list if `readable`, and base64 if not."""
 
     def array(value: Any) -> Any:
@@ -36,7 +42,7 @@ def encode(record: Any, *, readable: bool) -> Any:
             period = narrow
         return head | {"as": period.dtype.name, "base64": base64.b64encode(period.tobytes()).decode()}
 
-    return msgspec.to_builtins(record, enc_hook=array)
+    return msgspec.to_builtins(converted(record, schema), enc_hook=array)
 
 
 class Decoder:
@@ -66,16 +72,18 @@ class Decoder:
 DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError, msgspec.MsgspecError)
 
 
-def check_header(header: Any, path: object, kind: str, version: int) -> None:
+def version_of(header: Any, path: object, kind: str) -> int:
     if not isinstance(header, dict) or header.get("format") != f"parity-{kind}":
         raise ParityError(f"{path} is not a parity {kind}.")
-    if (found := header.get("version")) != version:
-        remedy = "Upgrade parity" if isinstance(found, int) and found > version else f"Make the {kind} again"
-        raise ParityError(f"{path} has version {found!r}, and this parity reads version {version}. {remedy}.")
+    version = header.get("version")
+    if type(version) is not int or not 1 <= version <= VERSION:
+        remedy = "Upgrade parity" if isinstance(version, int) and version > VERSION else f"Make the {kind} again"
+        raise ParityError(f"{path} has version {version!r}, and this parity reads up to version {VERSION}. {remedy}.")
+    return version
 
 
-def check_family(interface: Interface, path: object) -> None:
-    if interface.family not in FAMILIES:
+def refuse_unknown_convention(interface: Interface, path: object) -> None:
+    if interface.convention not in CONVENTIONS:
         raise ParityError(f"{path} is for {interface.target}, which this parity does not know. Upgrade it.")
 
 

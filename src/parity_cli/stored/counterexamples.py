@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from parity_cli.files import write_whole
-from parity_cli.stored.codec import DAMAGE, Decoder, check_family, check_header, encode
-from parity_harness.stored import Counterexample
+from parity_cli.stored import migration, version_1, version_2
+from parity_cli.stored.codec import DAMAGE, VERSION, Decoder, converted, encode, refuse_unknown_convention, version_of
+from parity_harness.model.stored import Counterexample
 from parity_stubs.errors import ParityError
 from parity_stubs.text import read_text
 
-VERSION = 1
 FOLDER = Path(".parity")
 MAX_BYTES = 64 << 20
 MAX_EARLIER_CALLS = 100_000
@@ -21,7 +21,7 @@ MAX_EARLIER_CALLS = 100_000
 
 def write_counterexample(counterexample: Counterexample, stem: str) -> Path:
     """Save under a name that follows from the content, so that runs side by side never overwrite each other."""
-    content = encode(counterexample, readable=True)
+    content = encode(counterexample, version_2.Counterexample, readable=True)
     digest = _checksum(content)
     document = {"format": "parity-counterexample", "version": VERSION, "sha256": digest, "counterexample": content}
     if not FOLDER.exists():
@@ -35,15 +35,19 @@ def read_counterexample(path: Path) -> Counterexample:
     text = read_text(path, MAX_BYTES)
     try:
         document = json.loads(text)
-        check_header(document, path, "counterexample", VERSION)
+        version = version_of(document, path, "counterexample")
         if _checksum(document["counterexample"]) != document["sha256"]:
             raise ValueError("its content does not match its checksum")
-        saved = Decoder()(document["counterexample"], Counterexample)
+        if version == 1:
+            stored = migration.counterexample_from_1(Decoder()(document["counterexample"], version_1.Counterexample))
+        else:
+            stored = Decoder()(document["counterexample"], version_2.Counterexample)
+        saved = converted(stored, Counterexample)
         if not 0 <= saved.repeats * len(saved.before) <= MAX_EARLIER_CALLS:
             raise ValueError(f"it asks for more than {MAX_EARLIER_CALLS:,} earlier calls")
     except DAMAGE as error:
         raise ParityError(f"The counterexample {path} is damaged ({error}). `parity check` makes a new one.") from None
-    check_family(saved.interface, path)
+    refuse_unknown_convention(saved.reference, path)
     return saved
 
 

@@ -21,6 +21,10 @@ class Unreadable(ParityError):
     """An object is absent, as in a partial clone, or damaged."""
 
 
+class TooLarge(ParityError):
+    """A file is over the limit for source."""
+
+
 @dataclass(frozen=True)
 class Commit:
     sha: str
@@ -86,7 +90,7 @@ class Objects:
         match reader.stdout.readline().split():
             case [_, b"blob", size] if int(size) > MAX_FILE_BYTES:
                 self.close()
-                raise ParityError(f"Upstream's object {sha} is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
+                raise TooLarge(f"Upstream's object {sha} is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
             case [_, b"blob", size] if len(content := reader.stdout.read(int(size) + 1)) > int(size):
                 return content[:-1]
         self.close()

@@ -9,7 +9,7 @@ from pathlib import Path
 from parity_cli.reports.safe_text import redact
 from parity_cli.upstream.paths import open_path
 from parity_cli.upstream.repository import Repository, open_location
-from parity_harness.origin import Origin, Project
+from parity_harness.model.function import Origin, Project
 from parity_stubs.errors import ParityError
 from parity_stubs.tree import Tree
 
@@ -49,5 +49,7 @@ def open_repository(project: Project, repo: str | None, configured: str | None =
     if repo is not None and not repo.strip():
         raise ParityError("--upstream-repo is empty. Give a URL or the folder of a clone, or drop the flag.")
     location = repo or os.environ.get(project.variable) or configured or project.url
+    if not location:
+        raise ParityError("That file is of no trainer that parity knows. Add --upstream-repo or --upstream-path.")
     with closing(open_location(location)) as opened:
         yield opened

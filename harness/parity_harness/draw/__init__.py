@@ -1,1 +1,0 @@
-"""Draws inputs that cover all that upstream accepts, the same on every run."""

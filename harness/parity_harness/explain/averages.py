@@ -1,0 +1,66 @@
+"""Causes of the form: each token's term is right, and they are averaged in another way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from parity_harness.explain.evidence import Evidence, combine
+from parity_harness.model.case import Array, Case, Expectation, Observation
+from parity_harness.model.result import Cause
+
+_MAX_ROWS = 8
+# Each gives the rows' weights, from their counts of active tokens.
+_WEIGHTS: dict[str, Callable[[Array], Array]] = {
+    "a mean of means: each row is averaged on its own, and then the rows": lambda counts: np.ones(len(counts)),
+    "one mean over all the tokens, where {} averages each row on its own first": lambda counts: counts,
+}
+
+
+def other_average(evidence: Evidence) -> Cause | None:
+    interface = evidence.interface
+    if interface.totals and evidence.predicts(lambda case: evidence.reference(replace(case, totals=None))):
+        return Cause("normaliser", "the step's totals are ignored: it averages over its own micro-batch")
+    if interface.outputs or "row" not in interface.axes or interface.shape(evidence.smallest.case)[0] < 2:
+        return None
+
+    def is_usable(case: Case) -> bool:
+        return interface.shape(case)[0] <= _MAX_ROWS and bool(interface.active(case).any(axis=-1).all())
+
+    if not is_usable(evidence.smallest.case):
+        return None
+    usable = replace(
+        evidence,
+        failures=[item for item in evidence.failures if is_usable(item.case)],
+        matches=[item for item in evidence.matches if is_usable(item.case)],
+    )
+    for text, weights in _WEIGHTS.items():
+        if usable.predicts(partial(_by_rows, usable, weights)):
+            return Cause("normaliser", text.format(evidence.names.reference))
+    return None
+
+
+def _by_rows(evidence: Evidence, weights: Callable[[Array], Array], case: Case) -> Expectation:
+    """Return a weighted mean of the reference's answers to each row alone."""
+    interface = evidence.interface
+    shares = weights(interface.active(case).sum(axis=-1))
+    shares = shares / shares.sum()
+    parts = []
+    for row, share in enumerate(shares):
+        alone = evidence.reference(replace(interface.take(case, "row", np.array([row])), totals=None))
+        if alone.observation.trouble:
+            return Expectation(Observation())
+
+        def placed(arrays: dict[str, Array], row: int = row) -> dict[str, Array]:
+            """Put a row's gradient where that row is in the batch."""
+            rowed = {field.name for field in interface.fields if "row" in field.axes}
+            is_row = np.arange(len(shares)) == row
+            return {n: a * is_row.reshape(-1, *[1] * (a.ndim - 1)) if n in rowed else a for n, a in arrays.items()}
+
+        observation = replace(alone.observation, gradients=placed(alone.observation.gradients))
+        whole = replace(alone, observation=observation, gradient_scales=placed(alone.gradient_scales))
+        parts.append((float(share), float(share), replace(whole, terms=interface.tokens(case))))
+    return combine(*parts)

@@ -1,0 +1,199 @@
+"""`check`: holds an adapter to a reference, be that live code or a recording of it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from parity_harness.explain import wording
+from parity_harness.explain.disagreement_map import draw_map
+from parity_harness.jobs.pairs import Pair, Sides, invariances_of, open_pair
+from parity_harness.jobs.recordings import Playback
+from parity_harness.judge.coverage import gaps_of
+from parity_harness.judge.outcome import Outcome
+from parity_harness.model.case import Case, Note
+from parity_harness.model.function import Function, Loaded
+from parity_harness.model.gaps import Gap
+from parity_harness.model.result import Branch, Compared, Finding, Inconclusive
+from parity_harness.model.stored import Recording
+from parity_harness.search.steering import Steering
+from parity_harness.search.sweep import Sweeper
+from parity_harness.sides.base import Worker
+from parity_harness.sides.forked import ForkedSide
+from parity_harness.trainers.mapping import refuse_unknown_options
+from parity_stubs.errors import ParityError
+
+_PLACES_SHOWN = 3
+
+
+class Check:
+    """One sweep of a pair, and what is made of it."""
+
+    def __init__(self, pair: Pair) -> None:
+        self.pair = pair
+        self.tally = pair.new_tally()
+        self.steering: Steering | None = None
+        self.playback: Playback | None = None
+        comparison, bindings = pair.comparison, (pair.pairing.reference, pair.pairing.candidate)
+        invariances = invariances_of(pair.pairing.shared, *(binding.own for binding in bindings))
+        if isinstance(pair.sides.reference, Recording):
+            self.playback = Playback(pair, pair.sides.reference, invariances)
+            comparison, invariances = replace(comparison, reference=self.playback.side), self.playback.invariances
+            self.pair = replace(pair, comparison=comparison)
+        elif isinstance(comparison.reference, ForkedSide):
+            self.steering = Steering(pair.plan, comparison.rules, comparison.reference, comparison.candidate)
+        self.sweeper = Sweeper(comparison, self.tally, invariances)
+
+    def drawn_cases(self) -> Iterator[Case]:
+        return iter(self.playback.side.answers) if self.playback else self.pair.plan.cases()
+
+    def sweep(self, worker: Worker, *, stop_at_failure: bool = False) -> None:
+        steered = self.steering.cases() if self.steering else ()
+        done = 0
+        for size in self.sweeper.run(itertools.chain(self.drawn_cases(), steered)):
+            done += size
+            worker.show(f"Checked {done:,} cases")
+            if stop_at_failure and self.tally.failures:
+                return
+
+    def result(self, *, explain: bool = True) -> Compared:
+        pair, tally = self.pair, self.tally
+        result = pair.result(tally)  # before the explaining runs more of the adapter's code
+        result = replace(result, branches=self.steering.branches() if self.steering else ())
+        findings, differences = self._findings() if explain else (self._unexplained(), [])
+        warnings = []
+        for note, outcome in self._notes(result.candidate):
+            if note.kind == "crash" and pair.sides.candidate.trainer_kwargs is not None:
+                findings.append(pair.explainer(tally).crash(note, outcome))
+            else:
+                warnings.append(note.message)
+        result = replace(
+            result,
+            findings=tuple(findings),
+            differences=tuple(differences),
+            warnings=(*warnings, *self._on_nan()),
+            gaps=tuple(self._gaps(result, is_whole=explain or not findings)),
+        )
+        errors = [gap.message for gap in result.gaps if gap.severity == "error"]
+        if errors and not findings:
+            raise Inconclusive(errors[0], result)
+        return result
+
+    def _findings(self) -> tuple[list[Finding], list[Finding]]:
+        """Return the failures, and the differences that --gradient-only lets pass."""
+        explainer = self.pair.explainer(self.tally)
+        if not self.pair.sides.sweep.gradient_only:
+            return explainer.findings() or self._unexplained(), []
+        findings = replace(explainer, concerns=self._changes_training).findings() or self._unexplained()
+        others = replace(explainer, concerns=lambda failure: not self._changes_training(failure))
+        return findings, [] if findings else others.findings()
+
+    def _changes_training(self, failure: Outcome) -> bool:
+        """Tell whether the gradient is wrong on an ordinary batch. A function that has none is held to its value."""
+        problem = self.pair.comparison.problem
+        is_wrong = "gradient" in failure.judgment.parts or not problem.interface.differentiable
+        return is_wrong and problem.is_ordinary(failure.case)
+
+    def _unexplained(self) -> list[Finding]:
+        sides = self.pair.sides
+        failures = [
+            item for item in self.tally.failures if not sides.sweep.gradient_only or self._changes_training(item)
+        ]
+        return [
+            Finding(wording.judgment(failure), wording.message(failure, self.pair.pairing.shared, sides.names))
+            for failure in failures[:1]
+        ]
+
+    def _notes(self, candidate: Loaded) -> Iterator[tuple[Note, Outcome | None]]:
+        """What upstream's trainer would crash on matters only if that is the trainer which will call the adapter."""
+        sides = self.pair.sides
+        is_upstream = sides.target == self.pair.pairing.reference.own and not candidate.is_in_fork
+        is_called_so = is_upstream or sides.candidate.trainer_kwargs is not None
+        for note, outcome in (*((note, None) for note in self.pair.notes), *self.tally.notes.values()):
+            if note.kind != "crash" or is_called_so:
+                yield note, outcome
+
+    def _on_nan(self) -> Iterator[str]:
+        """NaN is no valid input, so a difference there never fails."""
+        names = self.pair.sides.names
+        for probe in self.tally.probes:
+            if probe.status == "fail" and probe.case.has_nan and (probe.observed.trouble or not self.tally.failures):
+                how = "does not" if probe.observed.trouble else "gives another result"
+                start = f"{wording.sentence_start(names.reference)} stays finite on {probe.case.probe}"
+                if probe.observed.trouble or probe.judgment.share > 1e3:
+                    yield f"{start}, and {names.candidate} {how}. Such a batch would spoil a step."
+                    return
+
+    def _gaps(self, result: Compared, *, is_whole: bool) -> Iterator[Gap]:
+        pair = self.pair
+        yield from pair.gaps
+        yield from (*result.reference.gaps, *result.candidate.gaps)
+        if is_whole:
+            yield from gaps_of(self.tally, pair.comparison.limits, pair.sides.names)
+        if self.playback:
+            yield from self.playback.gaps()
+        if self.steering:
+            yield from _shared_code(pair, result, self.steering.functions)
+        if not self.tally.failures:
+            yield from _never_reached(result.branches, result.candidate)
+
+
+def check(worker: Worker, sides: Sides, *, with_map: bool = False, explain: bool = True) -> Compared:
+    """Without `explain`, stop at the first mismatch."""
+    with open_pair(worker, sides) as pair:
+        refuse_unknown(pair)
+        run = Check(pair)
+        run.sweep(worker, stop_at_failure=not explain)
+        worker.show("Explaining")
+        result = run.result(explain=explain)
+        if not with_map:
+            return result
+        examples = [finding.example.case for finding in result.findings if finding.example]
+        like = examples[0] if examples else replace(pair.plan.samples()[0], arrays={}, options={})
+        return replace(result, map=draw_map(run.pair.comparison, pair.plan.fit(like)))
+
+
+def refuse_unknown(pair: Pair) -> None:
+    """Nothing that the user said may be dropped: not an option that neither side has, nor the role of no parameter."""
+    sides, own = pair.sides, [pair.pairing.reference.own, pair.pairing.candidate.own]
+    # A trainer's config may pass what the adapter does not take, which is a finding. A channel is held at 0.
+    accounted = {*(sides.candidate.trainer_kwargs or ()), *pair.held}
+    given = [name for name in sides.sweep.given if name not in accounted]
+    refuse_unknown_options(given, own, f"Neither {sides.names.reference} nor {sides.names.candidate}")
+    taken = {spelling for side in own for item in side.fields for spelling in (item.name, item.name.rpartition(".")[2])}
+    if unknown := [name for name in sides.candidate.roles if name not in taken]:
+        raise ParityError(f"--input names {unknown[0]!r}, and neither side has a parameter of that name.")
+
+
+def _shared_code(pair: Pair, result: Compared, functions: set[tuple[str, str]]) -> Iterator[Gap]:
+    reference, names = pair.sides.reference, pair.sides.names
+    assert isinstance(reference, Function)
+    name = pair.pairing.reference.own.function_name.rpartition(".")[2]
+    if (result.reference.file, name) in functions and result.reference.line != result.candidate.line:
+        text = f"{wording.sentence_start(names.candidate)} calls {names.reference}'s own {name}"
+        yield Gap("shared_code", f"{text}, so that part is compared with itself.", "warning")
+    elif (result.reference.file, result.reference.line) == (result.candidate.file, result.candidate.line):
+        yield Gap("shared_code", "The two sides are one function, so it is compared with itself.", "warning")
+    else:
+        supplied = result.candidate.upstream_files
+        helpers = sorted({helper for file, helper in functions if file in supplied and helper.isidentifier()})
+        if helpers:
+            yield Gap("shared_code", f"{', '.join(helpers)} (upstream's own, which {names.candidate} calls)", "detail")
+
+
+def _never_reached(branches: Sequence[Branch], candidate: Loaded) -> Iterator[Gap]:
+    one_way = [branch for branch in branches if branch.side == "adapter" and not branch.both_ways]
+    places = [f"{os.path.basename(item.file)}:{item.line}" for item in one_way if item.file in candidate.own_files]
+    if places:
+        yield Gap("one_way", f"the other outcome of the comparison at {_some(places)}, which no case reached")
+    lines = [f"{os.path.basename(file)}:{line}" for file, missed in candidate.lines_missed.items() for line in missed]
+    if lines:
+        yield Gap("lines", f"the code at {_some(lines)}, which never ran")
+
+
+def _some(places: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(places))
+    more = f" and {len(distinct) - _PLACES_SHOWN} more" if len(distinct) > _PLACES_SHOWN else ""
+    return ", ".join(distinct[:_PLACES_SHOWN]) + more

@@ -1,0 +1,162 @@
+"""Loads two sides, works out what they share, and sets up their comparison."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from parity_harness.explain.findings import Explainer
+from parity_harness.judge.comparison import Comparison
+from parity_harness.judge.tally import Tally
+from parity_harness.judge.waivers import refuse_unknown
+from parity_harness.model.case import Note
+from parity_harness.model.function import Description, Function, Machine, Origin
+from parity_harness.model.gaps import Gap
+from parity_harness.model.interface import Interface
+from parity_harness.model.request import Batch, Names, Runtime, Sweep
+from parity_harness.model.result import Compared
+from parity_harness.model.rules import Rules
+from parity_harness.model.stored import Recording
+from parity_harness.problems import problem_of
+from parity_harness.relations.base import Invariance
+from parity_harness.relations.invariances import INVARIANCES, Autocast
+from parity_harness.search.options import with_usable_options
+from parity_harness.search.plan import Plan
+from parity_harness.sides.base import Side, Worker
+from parity_harness.sides.forked import ForkedSide
+from parity_harness.sides.recorded import RecordedSide
+from parity_harness.trainers import convention_of
+from parity_harness.trainers.mapping import Mapper, Pairing
+
+
+@dataclass(frozen=True)
+class Sides:
+    """What to compare. `target` is the trainer's function that a user's own would stand in for, if there is one.
+
+    Two sides that are `equals`, as two revisions are, are compared on what both allow.
+    """
+
+    reference: Function | Recording
+    candidate: Function
+    sweep: Sweep
+    runtime: Runtime = field(default_factory=Runtime)
+    target: Interface | None = None
+    names: Names = field(default_factory=Names)
+    equals: bool = False
+    # What supplies the imports that the user's code lacks.
+    upstream: Origin | None = None
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two sides, loaded and bound. `notes` and `gaps` are what shows before any case has run."""
+
+    sides: Sides
+    pairing: Pairing
+    comparison: Comparison
+    plan: Plan
+    machine: Machine
+    notes: tuple[Note, ...]
+    gaps: tuple[Gap, ...]
+    held: tuple[str, ...] = ()
+
+    @property
+    def origin(self) -> Origin:
+        return self.sides.reference.origin
+
+    def new_tally(self) -> Tally:
+        return Tally(self.comparison.problem, self.comparison.waivers)
+
+    def explainer(self, tally: Tally) -> Explainer:
+        binding = self.pairing.candidate
+        own = {binding.options[name]: value for name, value in {**binding.own.defaults, **binding.fallbacks}.items()}
+        return Explainer(self.comparison, tally, self.origin, self.sides.names, self.pairing.fixed.keys(), own)
+
+    def result(self, tally: Tally) -> Compared:
+        """Return the score, with no finding, warning or gap yet."""
+        comparison = self.comparison
+        return Compared(
+            origin=self.origin,
+            bindings=(self.pairing.reference, self.pairing.candidate),
+            rules=comparison.rules,
+            machine=self.machine,
+            reference=comparison.reference.loaded(),
+            candidate=comparison.candidate.loaded(),
+            score=tally.score(),
+            hazards=dict(tally.hazards),
+        )
+
+
+@contextmanager
+def open_pair(worker: Worker, sides: Sides) -> Iterator[Pair]:
+    """Both processes end with the block. Inside it, NaN and overflow are results and no cause for numpy to warn."""
+    with ExitStack() as stack:
+        stack.enter_context(np.errstate(all="ignore"))
+        candidate = stack.enter_context(ForkedSide(worker, sides.candidate, sides.runtime, sides.names.candidate))
+        reference: Side
+        if isinstance(sides.reference, Recording):
+            recording = sides.reference
+            reference = RecordedSide(recording.answers, recording.uses_float32, recording.hashes)
+            theirs = Description(recording.interface)
+        else:
+            reference = stack.enter_context(ForkedSide(worker, sides.reference, sides.runtime, sides.names.reference))
+            theirs = describe_alone(reference, sides.target, sides.sweep)
+        ours = candidate.describe(sides.target, theirs.interface)
+        yield _paired(sides, reference, candidate, theirs, ours)
+
+
+def paired_again(pair: Pair, candidate: ForkedSide) -> Pair:
+    """Return the pair with another candidate, which takes what the first one does, perhaps with other defaults."""
+    theirs = pair.pairing.reference.own
+    ours = candidate.describe(pair.sides.target, theirs)
+    pairing = _mapper(pair.sides, theirs, ours.interface).pair()
+    candidate.bind(pairing.candidate)
+    comparison = replace(pair.comparison, candidate=candidate, known={})
+    return replace(pair, pairing=pairing, comparison=comparison, notes=ours.notes)
+
+
+def describe_alone(side: ForkedSide, target: Interface | None, sweep: Sweep) -> Description:
+    """Describe a function that cases will be drawn for. Unless its source declares its options, try their values."""
+    description = side.describe(target)
+    if side.function.interface is not None or not description.interface.options:
+        return description
+    interface = description.interface
+    pairing = Mapper(interface, interface, sweep.given).pair()
+    side.bind(pairing.reference)
+    usable = with_usable_options(side, interface, {name: values[0] for name, values in pairing.fixed.items()})
+    side.restart()
+    return replace(description, interface=usable)
+
+
+def invariances_of(*sides: Interface) -> list[Invariance]:
+    """Return those that fit the first of `sides`. Autocast is among them only if every side's trainer uses it."""
+    uses_autocast = all(convention_of(side).uses_autocast for side in sides)
+    fitting = [item for item in INVARIANCES.values() if item.applies(sides[0])]
+    return [item for item in fitting if uses_autocast or not isinstance(item, Autocast)]
+
+
+def _mapper(sides: Sides, reference: Interface, candidate: Interface) -> Mapper:
+    always_passed = convention_of(reference).always_passed
+    return Mapper(reference, candidate, sides.sweep.given, sides.sweep.names, always_passed, sides.equals, sides.names)
+
+
+def _paired(sides: Sides, reference: Side, candidate: ForkedSide, theirs: Description, ours: Description) -> Pair:
+    sweep, convention = sides.sweep, convention_of(theirs.interface)
+    pairing = _mapper(sides, theirs.interface, ours.interface).pair()
+    problem = problem_of(pairing.shared)
+    refuse_unknown(sweep.waivers, problem)
+    machine = candidate.machine()
+    candidate.bind(pairing.candidate)
+    if isinstance(reference, ForkedSide):
+        reference.bind(pairing.reference)
+    rules = Rules.of(sweep.contract, problem.op_class, sweep.dtypes, machine.architecture)
+    comparison = Comparison(problem, rules, sweep.contract.gaps, reference, candidate, theirs.interface, sweep.waivers)
+    batch = sweep.read_batch(pairing.shared) if sweep.read_batch else Batch()
+    is_one_trainer = ours.interface.convention == convention.name
+    own_cases = list(convention.own_cases(pairing.shared, rules.dtypes)) if is_one_trainer else []
+    plan = Plan(problem, rules.dtypes, sweep.seeds, pairing.fixed, [*own_cases, *batch.cases])
+    gaps = (*pairing.gaps, *ours.gaps, *batch.gaps)
+    return Pair(sides, pairing, comparison, plan, machine, ours.notes, gaps, ours.held)

@@ -1,0 +1,1 @@
+"""The plain records that cross between processes: arrays, never tensors."""

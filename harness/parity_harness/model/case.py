@@ -1,0 +1,115 @@
+"""A case, and what a side did on it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    # A field's shape is known only at run time, from its axes. numpy's stubs lose the type in most arithmetic.
+    Array: TypeAlias = np.ndarray | Any
+else:
+    Array = np.ndarray
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The optimizer step that a call is one micro-batch of: its active tokens and its sequences, over all ranks."""
+
+    tokens: int
+    sequences: int
+    ranks: int = 1
+    micro_batches: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One call. An optional input that is absent, or an option left at its default, has no entry.
+
+    `regime` names the kind of batch that it was drawn as. The result is multiplied by `scale` before the backward pass,
+    as a trainer does. `packed` holds the lengths of the sequences that the tokens form, for a trainer that packs them.
+    A `probe` describes a danger that the case tries, such as NaN on padding. With no `totals`, it is the whole step.
+    """
+
+    arrays: dict[str, Array]
+    options: dict[str, Any]
+    dtype: str
+    regime: str
+    seed: int = 0
+    scale: float = 1.0
+    packed: tuple[int, ...] = ()
+    probe: str = ""
+    test_invariances: bool = False
+    totals: Totals | None = None
+
+    @property
+    def size(self) -> int:
+        return max((array.size for array in self.arrays.values()), default=0)
+
+    @property
+    def has_nan(self) -> bool:
+        return any(array.dtype.kind == "f" and np.isnan(array).any() for array in self.arrays.values())
+
+    def with_array(self, name: str, array: Array | None) -> Case:
+        """Return the case with one input changed, or absent."""
+        arrays = {key: value for key, value in self.arrays.items() if key != name}
+        return replace(self, arrays=arrays if array is None else arrays | {name: array})
+
+    def with_options(self, options: Mapping[str, Any]) -> Case:
+        return replace(self, options={**self.options, **options})
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something about a function that leaves the numbers alone. A `crash` would stop the real trainer."""
+
+    kind: Literal["crash", "metric", "other"]
+    subject: str
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    """`value` is None if the call raised. `gradients` has an entry for each input that the value depends on.
+
+    `edited` names the inputs that the call changed. `form` describes how the result was wrapped, and `where` is the
+    line of the side's own code that raised.
+    """
+
+    value: Array | None = None
+    gradients: dict[str, Array] = field(default_factory=dict)
+    metrics: dict[str, Array] = field(default_factory=dict)
+    edited: tuple[str, ...] = ()
+    error: str | None = None
+    notes: tuple[Note, ...] = ()
+    form: str = ""
+    dtype: str = ""
+    where: tuple[str, int] | None = None
+
+    @property
+    def trouble(self) -> str | None:
+        """Return how the call failed to give finite numbers, or None."""
+        if self.value is None:
+            return self.error
+        if not np.isfinite(self.value).all():
+            return "gives NaN" if np.isnan(self.value).any() else "gives an infinite value"
+        if not all(np.isfinite(gradient).all() for gradient in self.gradients.values()):
+            return "gives a gradient that is NaN or infinite"
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Expectation:
+    """The reference's observation in float64, and how far rounding could move it, in units of eps.
+
+    `terms` is the length of the sum behind the value, and `floor` bounds what may multiply a number that underflows.
+    """
+
+    observation: Observation
+    value_scale: Array | None = None
+    gradient_scales: dict[str, Array] = field(default_factory=dict)
+    terms: int = 0
+    floor: float = 1.0

@@ -1,0 +1,138 @@
+"""A function: a source, and a name in it. Both sides of a comparison are one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from parity_harness.model.case import Note
+from parity_harness.model.gaps import Gap
+from parity_harness.model.interface import Interface
+from parity_stubs.tree import Tree
+
+
+@dataclass(frozen=True)
+class Project:
+    """An upstream project. `module` holds its losses, and the environment `variable` names its repository."""
+
+    name: str
+    package: str
+    module: str
+    url: str
+    variable: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the reference's code, or a recording of it, came from. A folder or a wheel has no commit.
+
+    `project` is "" for the user's own code.
+    """
+
+    project: str
+    source: Literal["git", "path", "recording"]
+    location: str
+    rev: str | None = None
+    commit: str | None = None
+
+    @property
+    def revision(self) -> str:
+        """Return a short name, such as `v0.8.0 (60bc29547)`."""
+        if self.commit is None:
+            return self.rev or self.location
+        short = self.commit[:9]
+        return short if not self.rev or self.commit.startswith(self.rev.lower()) else f"{self.rev} ({short})"
+
+
+@dataclass(frozen=True)
+class Function:
+    """`spec` is `module:name` or `file.py:name`. With `roots` it is the user's own, and those are searched first.
+
+    Without, it lies in `upstream`, which otherwise only supplies the imports that are missing. `interface` is known
+    beforehand for a trainer's target, and is read from the loaded function for any other.
+    """
+
+    spec: str
+    origin: Origin
+    roots: tuple[str, ...] = ()
+    upstream: Tree | None = None
+    interface: Interface | None = None
+    # The roles that the user gave to parameters, and the options that they set.
+    roles: Mapping[str, str] = field(default_factory=dict)
+    given: Mapping[str, Any] = field(default_factory=dict)
+    # The keywords in a trainer's config, if that named the function. What would crash that trainer is then a failure.
+    trainer_kwargs: tuple[str, ...] | None = None
+    # The bundled package's folder, and whether it beats an installed package of its name.
+    bundled: str = ""
+    prefers_bundled: bool = False
+    # A repository's working tree, and the copy of one of its commits that is read in its place.
+    checkout: tuple[str, str] | None = None
+    # Text to run in place of some files, by path.
+    edited: Mapping[str, bytes] = field(default_factory=dict)
+
+    @property
+    def is_upstream(self) -> bool:
+        return not self.roots
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a loaded function takes, and what its signature alone shows. `was_called` if that took a trial call.
+
+    `held` are parameters that are kept at one value, and so are no options.
+    """
+
+    interface: Interface
+    notes: tuple[Note, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    held: tuple[str, ...] = ()
+    was_called: bool = False
+
+
+@dataclass(frozen=True)
+class Binding:
+    """How one side is called on a case. `own` is what it takes, and `shared` is what the cases hold.
+
+    `inputs` and `options` map its own names to the shared ones. `fallbacks` holds, by its own name, what an option is
+    given where a case leaves it out. Any other then keeps the function's own default.
+    """
+
+    own: Interface
+    shared: Interface
+    inputs: Mapping[str, str]
+    options: Mapping[str, str]
+    fallbacks: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def alone(cls, interface: Interface) -> Binding:
+        """Return the binding of a function whose cases are drawn for it alone."""
+        inputs = {item.name: item.name for item in interface.fields}
+        options = {item.name: item.name for item in interface.options}
+        return cls(interface, interface, inputs, options)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What a side's process has run so far. The files are listed with their sha256."""
+
+    file: str
+    line: int | None = None
+    own_files: Mapping[str, str] = field(default_factory=dict)
+    upstream_files: Mapping[str, str] = field(default_factory=dict)
+    gaps: tuple[Gap, ...] = ()
+    # Whether it runs on a fork of its trainer, which may call it in a way of its own.
+    is_in_fork: bool = False
+    # The lines of its own functions, by file: those that ran, and those that did not though their function did.
+    lines_run: Mapping[str, frozenset[int]] = field(default_factory=dict)
+    lines_missed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where the sides run."""
+
+    versions: dict[str, str]
+    device: str
+    architecture: str | None
+    tf32: bool

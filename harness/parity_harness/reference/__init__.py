@@ -1,1 +1,0 @@
-"""Gives upstream's observation of a case: from live code, or from a recording of it."""

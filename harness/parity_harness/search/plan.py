@@ -1,0 +1,79 @@
+"""The cases of one sweep, with the options that the user fixed and the totals of a step."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from parity_harness.model.case import Case, Totals
+from parity_harness.problems.base import Problem
+from parity_harness.problems.drawing import Rng, draw_totals, generator
+
+# The share of cases that are a whole step in themselves, and so have no totals.
+_WHOLE_STEPS = 0.3
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`extra` are a trainer's own cases, and the user's. `fixed` holds the values that each option may take."""
+
+    problem: Problem
+    dtypes: Sequence[str]
+    seeds: int
+    fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    extra: Sequence[Case] = ()
+
+    def cases(self) -> Iterator[Case]:
+        """Yield the first seed, then the cases that need none, then the rest, so that most faults show early."""
+        for seed in range(self.seeds):
+            yield from self._completed(self.problem.seeded_cases(seed, self.dtypes), generator("totals", seed))
+            if seed == 0:
+                yield from self._completed(self.problem.fixed_cases(self.dtypes), generator("totals"))
+                yield from self._completed(iter(self.extra), generator("extra"))
+
+    def samples(self) -> list[Case]:
+        """Return a few short cases that between them take a function down its usual paths."""
+        interface = self.problem.interface
+        drawn = [*self.problem.seeded_cases(0, ["float32"])][1:28:6]
+        drawn.append(next(self.problem.seeded_cases(0, ["bfloat16"])))
+        if mask := interface.by_role.get("mask"):
+            drawn.append(drawn[0].with_array(mask.name, interface.active(drawn[0]) & False))
+        for option in interface.options:
+            drawn += [drawn[0].with_options({option.name: choice}) for choice in option.choices]
+        return [self.fit(case) for case in drawn]
+
+    def fit(self, case: Case) -> Case:
+        """Fix what the user fixed in a case that was made elsewhere, and make it half of a step."""
+        if self.problem.interface.totals and case.totals is None:
+            tokens, sequences = self._counts(case)
+            case = replace(case, totals=Totals(2 * tokens + 1, 2 * sequences, ranks=2))
+        return self._with_fixed(case)
+
+    def _completed(self, cases: Iterator[Case], rng: Rng) -> Iterator[Case]:
+        before: Case | None = None
+        for case in cases:
+            if before is not None and before.arrays is case.arrays:  # a twin in another dtype
+                case = replace(case, totals=before.totals)
+            elif self.problem.interface.totals and self._has_totals(case, rng):
+                case = replace(case, totals=draw_totals(rng, *self._counts(case)))
+            before = case
+            yield self._with_fixed(case)
+
+    def _has_totals(self, case: Case, rng: Rng) -> bool:
+        """Ragged masks are there to show how a function counts for itself, so more of them go without."""
+        return bool(rng.random() > (2 * _WHOLE_STEPS if case.regime == "aggregation" else _WHOLE_STEPS))
+
+    def _counts(self, case: Case) -> tuple[int, int]:
+        active = self.problem.interface.active(case)
+        return int(active.sum()), len(active) if active.ndim > 1 else 1
+
+    def _with_fixed(self, case: Case) -> Case:
+        """A drawn value that the user allows stays. Any other gives way to one that follows from the case."""
+        changes = {}
+        for name, values in self.fixed.items():
+            if name not in case.options or case.options[name] not in values:
+                number = zlib.crc32(repr((name, case.regime, case.seed, case.size, case.scale)).encode())
+                changes[name] = values[number % len(values)]
+        return case.with_options(changes) if changes else case

@@ -1,0 +1,133 @@
+"""Runs many cases through a comparison."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from parity_harness.judge.allowance import metric_differs
+from parity_harness.judge.comparison import Comparison
+from parity_harness.judge.outcome import Outcome
+from parity_harness.judge.tally import Tally
+from parity_harness.judge.waivers import covered
+from parity_harness.model.case import Case, Expectation, Note, Observation
+from parity_harness.relations.base import Invariance
+from parity_harness.sides.base import Call
+
+# Large enough to keep both sides busy, and small enough to keep memory flat.
+_BATCH_CASES = 64
+_BATCH_ELEMENTS = 150_000
+
+Expecting = Callable[[Sequence[Case]], Callable[[], Sequence[Expectation | Observation]]]
+
+
+@dataclass(frozen=True)
+class Sweeper:
+    """`start_reference` gives the reference's answers. An observation spares the allowance where the bits are equal."""
+
+    comparison: Comparison
+    tally: Tally
+    invariances: Sequence[Invariance] = ()
+    start_reference: Expecting | None = None
+
+    def run(self, cases: Iterable[Case]) -> Iterator[int]:
+        """Yield the size of each batch as it is done. The sides work on one while the last is judged."""
+        start_reference = self.start_reference or self.comparison.reference.start_expecting
+        finish: Callable[[], int] = lambda: 0  # noqa: E731
+        for batch in _batches(cases):
+            calls: list[Call] = [(case, None) for case in batch]
+            # All the plain calls come first, so that an invariance that leaves state behind cannot spoil one.
+            calls += [(case, item) for item in self.invariances for case in batch if case.test_invariances]
+            observed = self.comparison.candidate.start_observing(calls)
+            expected = start_reference(batch)
+            yield finish()
+            finish = self._judging(calls, observed, expected)
+        yield finish()
+
+    def _judging(
+        self,
+        calls: Sequence[Call],
+        observed: Callable[[], Sequence[Observation]],
+        expected: Callable[[], Sequence[Expectation | Observation]],
+    ) -> Callable[[], int]:
+        def finish() -> int:
+            observations, plain = observed(), {}
+            for (case, _), observation, answer in zip(calls, observations, expected(), strict=False):
+                plain[case] = self._accuracy(case, observation, answer)
+            for (case, invariance), observation in zip(calls, observations, strict=True):
+                first = plain[case]
+                if invariance and first.status == "match":
+                    outcome = Outcome(case, invariance, observation, first.expectation, first.observed)
+                    self.tally.add(self._decided(self.comparison.judged(outcome)))
+            return len(plain)
+
+        return finish
+
+    def _accuracy(self, case: Case, observed: Observation, answer: Expectation | Observation) -> Outcome:
+        """Decide a case. Return the outcome of the whole of it, which is what its invariances build on."""
+        comparison = self.comparison
+        self.tally.add_drawn(case)
+        if isinstance(answer, Observation) and _is_identical(observed, answer) and not case.probe:
+            first = outcome = Outcome(case, None, observed, Expectation(answer))
+        else:
+            expectation = comparison.reference.expect(case) if isinstance(answer, Observation) else answer
+            first = comparison.judged(Outcome(case, None, observed, expectation))
+            outcome = first if case.probe and case.has_nan else self._decided(first)
+        self.tally.add(outcome)
+        if outcome.status == "match" and not case.probe:
+            self._compare_metrics(outcome)
+        return outcome if outcome.case is case else first
+
+    def _decided(self, outcome: Outcome) -> Outcome:
+        """The verdict no longer hangs on a failure of a sort that is confirmed, so only the cheap excuse is tried."""
+        comparison = self.comparison
+        if outcome.status != "fail" or comparison.waivers or not self.tally.is_confirmed(outcome):
+            return comparison.decide(outcome)
+        return comparison.with_known_precision(outcome)
+
+    def _compare_metrics(self, outcome: Outcome) -> None:
+        ours, theirs = outcome.observed.metrics, outcome.expectation.observation.metrics
+        cell = self.comparison.rules.metrics
+        for name in ours.keys() & theirs.keys():
+            if f"metric {name}" in self.tally.notes or not metric_differs(ours[name], theirs[name], cell):
+                continue
+            if self._may_differ(outcome.case):
+                return
+            message = (
+                f"The metric {name!r} is {ours[name].mean():.6g} where the reference's is {theirs[name].mean():.6g}. "
+                "Training is unaffected, but the two curves would not compare."
+            )
+            self.tally.note(Note("metric", name, message), outcome)
+
+    def _may_differ(self, case: Case) -> bool:
+        """Tell whether a waiver, or a token near a threshold, may account for a metric that differs."""
+        comparison, reference = self.comparison, self.comparison.reference
+        if any(covered(waiver, comparison.problem, case).any() for waiver in comparison.waivers):
+            return True
+        return reference.is_live and bool(reference.near_thresholds(case, comparison.rules.edge_eps, "float32").any())
+
+
+def _is_identical(ours: Observation, theirs: Observation) -> bool:
+    if ours.value is None or theirs.value is None or theirs.trouble or ours.edited != theirs.edited:
+        return False
+    if not np.array_equal(ours.value, theirs.value) or ours.gradients.keys() != theirs.gradients.keys():
+        return False
+    return all(np.array_equal(gradient, theirs.gradients[name]) for name, gradient in ours.gradients.items())
+
+
+def _batches(cases: Iterable[Case]) -> Iterator[list[Case]]:
+    """Start small, so that a run which stops at the first mismatch wastes little."""
+    iterator = iter(cases)
+    for limit in itertools.chain((8, 24), itertools.repeat(_BATCH_CASES)):
+        batch, elements = [], 0
+        for case in itertools.islice(iterator, limit):
+            batch.append(case)
+            elements += case.size
+            if elements > _BATCH_ELEMENTS:
+                break
+        if not batch:
+            return
+        yield batch

@@ -1,0 +1,70 @@
+"""Tells a function's own failure, which is a result, from a failure to run it here, about which nothing can be said."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Sequence
+
+import torch
+
+from parity_harness.trainers import PROJECTS
+from parity_stubs.errors import ParityError
+from parity_stubs.loader import is_installed
+from parity_stubs.stand_ins import StandInUsed
+
+_OURS = ("/parity_harness/", "/parity_stubs/")
+_NO_MEMORY = re.compile("can't allocate memory|bad_alloc")
+_NO_GPU = re.compile(r"\b(cuda|gpus?|nvidia|npu|xpu|mps)\b|is_cuda|active drivers", re.IGNORECASE)
+
+
+def cannot_run_here(error: BaseException, who: str) -> ParityError | None:
+    frames = traceback.extract_tb(error.__traceback__)
+    place = own_place(frames)
+    innermost = frames[-1] if frames else traceback.FrameSummary("", 0, "", line="")
+    if isinstance(error, StandInUsed):
+        return ParityError(f"{who.capitalize()} cannot run here{place}: {error}. {_how_to_supply(str(error))}")
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+        return ParityError(f"{who.capitalize()} ran out of memory. If it really needs more, raise --memory-limit.")
+    if "/torch/distributed/" in innermost.filename:
+        return ParityError(
+            f"{who.capitalize()} needs a process group{place}, and parity calls it in one process. Skip that call "
+            "unless torch.distributed.is_initialized(), or check the whole step with `parity step`."
+        )
+    asserted = (innermost.line or "") if isinstance(error, AssertionError) else ""
+    is_on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    if not is_on_gpu and _NO_GPU.search(f"{error} {asserted}"):
+        return ParityError(
+            f"{who.capitalize()} needs a GPU{place}: {_first_line(error)}. Use --device cuda where there is one, "
+            "or let it follow the device of its inputs."
+        )
+    if "/triton/" in innermost.filename:
+        return ParityError(
+            f"Triton's interpreter cannot run {who}'s kernel{place}: {_first_line(error)}. Use --device cuda."
+        )
+    return None
+
+
+def failed_import(error: ImportError, who: str) -> ParityError:
+    place = own_place(traceback.extract_tb(error.__traceback__))
+    return ParityError(f"An import failed as {who} ran{place}: {error}. {_how_to_supply(f'module {error.name}')}")
+
+
+def own_place(frames: Sequence[traceback.FrameSummary]) -> str:
+    """Return " (file:line)" for the innermost frame in the side's own code, or "" if there is none."""
+    for frame in reversed(frames):
+        file = frame.filename
+        if not (file.startswith("<") or is_installed(file) or any(part in file for part in _OURS)):
+            return f" ({file}:{frame.lineno})"
+    return ""
+
+
+def _how_to_supply(reason: str) -> str:
+    for project in PROJECTS.values():
+        if re.search(rf"module {project.package}\b", reason):
+            return f"Name one of {project.name}'s targets with --target, and add --upstream-rev or --upstream-path."
+    return "Install what is missing, or use --python to run in an environment that has it."
+
+
+def _first_line(error: BaseException) -> str:
+    return (str(error).strip().partition("\n")[0] or type(error).__name__).rstrip(".")

@@ -1,0 +1,64 @@
+"""A reference's stored answers. They were made free of tokens near a threshold, and cannot answer a new case."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from parity_harness.model.case import Array, Case, Expectation, Observation
+from parity_harness.model.function import Loaded
+from parity_harness.model.stored import Answer
+from parity_harness.model.trace import Alteration, Trace
+from parity_harness.relations.base import Invariance
+from parity_harness.sides.base import Call, Unanswerable
+
+
+class RecordedSide:
+    is_live = False
+
+    def __init__(self, answers: Iterable[Answer], uses_float32: bool, hashes: Mapping[str, str]) -> None:
+        self.answers = {answer.case: answer for answer in answers}
+        self._uses_float32 = uses_float32
+        self._hashes = hashes
+
+    def loaded(self) -> Loaded:
+        return Loaded("", upstream_files=self._hashes)
+
+    def start_observing(self, calls: Sequence[Call]) -> Callable[[], list[Observation]]:
+        return lambda: [self.observe(case, invariance) for case, invariance in calls]
+
+    def observe(
+        self, case: Case, invariance: Invariance | None = None, alteration: Alteration | None = None
+    ) -> Observation:
+        """A float64 case is stored once."""
+        if invariance or alteration:
+            raise Unanswerable
+        answer = self._answer(case)
+        return answer.native or answer.expectation.observation
+
+    def start_expecting(self, cases: Sequence[Case]) -> Callable[[], list[Expectation]]:
+        return lambda: [self.expect(case) for case in cases]
+
+    def expect(self, case: Case, alteration: Alteration | None = None) -> Expectation:
+        if alteration:
+            raise Unanswerable
+        return self._answer(case).expectation
+
+    def refine(self, case: Case, known: Expectation) -> Expectation:
+        return known
+
+    def widen(self, case: Case, known: Expectation) -> Expectation:
+        return known
+
+    def trace(self, case: Case, *, read_code: bool = False) -> Trace:
+        raise Unanswerable
+
+    def near_thresholds(self, case: Case, eps: float, dtype: str) -> Array:
+        raise Unanswerable
+
+    def uses_float32(self, case: Case) -> bool:
+        return self._uses_float32
+
+    def _answer(self, case: Case) -> Answer:
+        if case not in self.answers:
+            raise Unanswerable
+        return self.answers[case]

@@ -1,1 +1,0 @@
-"""Cases steered by the code: on both sides of each decision that either side makes."""

@@ -1,0 +1,194 @@
+"""Calls a plain function by keyword, and takes its result apart."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from parity_harness.model.case import Array, Totals
+from parity_harness.model.interface import GROUPINGS, Field, Interface
+from parity_harness.trainers import names
+from parity_harness.trainers.base import Arguments, BadReturn, Call, Returned, a_type
+from parity_harness.trainers.callee import Callee, callee_of
+from parity_harness.trainers.parameters import Slot, build, option_of, slots_of
+from parity_harness.trainers.usage import NO_DEFAULT
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
+
+# verl hands a loss the totals in this one table.
+TOTALS_TABLE = "global_batch_info"
+
+
+class PlainFunction:
+    """`given` are the names that the user set, which may be what lets its class be built."""
+
+    def __init__(self, loaded: Any, given: Collection[str]) -> None:
+        def can_build(constructor: Callee) -> bool:
+            needed = [leaf for slot in slots_of(constructor) if slot.is_required for leaf in slot.leaves()]
+            return all(not leaf.is_required or leaf.word in given or option_of(leaf).kind != "other" for leaf in needed)
+
+        self.callee = callee_of(loaded, can_build)
+        self.slots = slots_of(self.callee)
+        self.leaves = {leaf.name: leaf for slot in self.slots for leaf in slot.leaves()}
+
+    def bound(self, interface: Interface) -> Call:
+        def call(arguments: Arguments) -> Returned:
+            if "reward" in interface.by_role:
+                return Returned(self.advantages(interface, arguments))
+            return unpack(self.raw(interface, arguments), interface)
+
+        return call
+
+    def raw(self, interface: Interface, arguments: Arguments, group_size: int = 0) -> Any:
+        values: dict[str, Any] = {
+            name: None for name, leaf in self.leaves.items() if leaf.is_required or _is_looked_up(leaf)
+        }
+        values |= {name: leaf.default for name, leaf in self.leaves.items() if _is_looked_up(leaf)}
+        for field in interface.fields:
+            if field.name in arguments.inputs:
+                values[field.name] = _converted(field, arguments.inputs[field.name])
+        values |= self._totals(interface, arguments)
+        values |= {
+            name: group_size for name, leaf in self.leaves.items() if group_size and leaf.word in names.GROUP_SIZES
+        }
+        values |= arguments.options
+        keywords = {slot.name: build(slot, values) for slot in self.slots}
+        keywords |= {name: value for name, value in arguments.options.items() if name not in self.leaves}
+        return self.callee({name: value for name, value in keywords.items() if value is not NO_DEFAULT})
+
+    def advantages(self, interface: Interface, arguments: Arguments) -> Float[torch.Tensor, "output row token"]:
+        """Return each token's advantages, whether the function takes the batch, its rows, or its groups."""
+        inputs = arguments.inputs
+        rewards = inputs[interface.by_role["reward"].name]
+        mask = inputs[interface.by_role["mask"].name]
+        if interface.layout in ("scores", "groups"):
+            inputs = {**inputs, interface.by_role["reward"].name: rewards.sum(-1)}
+        pieces = []
+        for rows, group_size in self._pieces(interface, arguments):
+            piece = {name: _rows(values, rows) for name, values in inputs.items()}
+            result = self.raw(interface, replace(arguments, inputs=piece), group_size)
+            outputs = _leading_arrays(_items(result))[: len(interface.outputs) or None]
+            if not outputs or len(outputs) < len(interface.outputs):
+                raise BadReturn(f"returns {a_type(result)}, where advantages are needed")
+            pieces.append((rows, torch.stack([_on_tokens(part, _rows(mask, rows)) for part in outputs])))
+        if isinstance(pieces[0][0], slice):
+            return pieces[0][1]
+        joined = pieces[0][1].new_zeros(len(pieces[0][1]), *mask.shape)
+        for rows, values in pieces:
+            joined[:, rows] = values
+        return joined
+
+    def _pieces(self, interface: Interface, arguments: Arguments) -> Iterator[tuple[Any, int]]:
+        """Yield the rows of each call, with the size of its groups."""
+        group = interface.by_role.get("group")
+        if interface.layout == "sequences":
+            yield from ((row, 0) for row in range(len(arguments.inputs[interface.by_role["mask"].name])))
+            return
+        if group is None or group.name in self.leaves:
+            yield slice(None), 0
+            return
+        labels = arguments.inputs[group.name]
+        groups = [np.flatnonzero(labels == label) for label in dict.fromkeys(labels)]
+        takes_size = any(leaf.word in names.GROUP_SIZES for leaf in self.leaves.values())
+        if not takes_size and interface.layout != "groups":
+            yield from ((rows, len(rows)) for rows in groups)
+            return
+        for size in dict.fromkeys(map(len, groups)):
+            alike = np.stack([rows for rows in groups if len(rows) == size])
+            yield (alike if interface.layout == "groups" else alike.ravel()), size
+
+    def _totals(self, interface: Interface, arguments: Arguments) -> dict[str, Any]:
+        """With no totals the batch is the whole step, and only a function that cannot do without is told so."""
+        totals = arguments.totals
+        wanted = [self.leaves[name] for name in interface.totals if totals or self.leaves[name].is_required]
+        if wanted and totals is None:
+            mask = arguments.inputs[interface.by_role.get("mask", interface.fields[0]).name]
+            tokens = int(mask.sum()) if "mask" in interface.by_role else mask.numel()
+            totals = Totals(tokens, len(mask) if mask.dim() > 1 else 1)
+        return {leaf.name: _total(leaf, totals) for leaf in wanted if totals}
+
+
+def unpack(result: Any, interface: Interface) -> Returned:
+    items = _items(result)
+    arrays = _leading_arrays(items)
+    if not arrays or len(arrays) < len(interface.outputs):
+        raise BadReturn(f"returns {a_type(result)}, where a tensor is needed, alone, first in a tuple, or as .loss")
+    count = len(interface.outputs) or 1
+    metrics: dict[str, Any] = {}
+    for place, item in enumerate(items[count:], count):
+        metrics |= item if isinstance(item, Mapping) else {f"result[{place}]": item}
+    return Returned(torch.stack(arrays[:count]) if interface.outputs else arrays[0], metrics)
+
+
+def outputs_of(result: Any) -> list[Float[torch.Tensor, "..."]]:
+    return _leading_arrays(_items(result))
+
+
+def _items(result: Any) -> list[Any]:
+    if isinstance(result, Mapping) and "loss" in result:
+        return [result["loss"], {name: value for name, value in result.items() if name != "loss"}]
+    if hasattr(result, "loss"):
+        return [result.loss, getattr(result, "metrics", None) or {}]
+    if isinstance(result, list) and result and all(isinstance(item, int | float | np.number) for item in result):
+        return [np.array(result, float)]
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def _leading_arrays(items: list[Any]) -> list[Float[torch.Tensor, "..."]]:
+    """Return the first item, and those after it that have its shape, as tensors."""
+    found: list[torch.Tensor] = []
+    for item in items:
+        if isinstance(item, np.ndarray | np.floating):
+            item = torch.from_numpy(np.array(item))
+        if not isinstance(item, torch.Tensor) or (found and item.shape != found[0].shape):
+            break
+        found.append(item if item.is_floating_point() else item.double())
+    return found
+
+
+def _on_tokens(values: Float[torch.Tensor, "..."], mask: torch.Tensor) -> Float[torch.Tensor, "..."]:
+    """Give each active token its row's advantage, unless there is one for each token already."""
+    values = values.to(mask.device)
+    if values.shape == mask.shape:
+        return values
+    if values.numel() != mask[..., 0].numel():
+        raise BadReturn(f"returns advantages of shape {list(values.shape)}, for a batch of {list(mask.shape)}")
+    return values.reshape(*mask.shape[:-1], 1) * mask.bool()
+
+
+def _rows(values: Any, rows: Any) -> Any:
+    return values if isinstance(rows, slice) else values[rows]
+
+
+def _converted(field: Field, values: Any) -> Any:
+    if field.role in GROUPINGS:
+        return _labels(field, values)
+    if field.passed_as not in ("numpy", "list"):
+        return values
+    array = (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
+    return array if field.passed_as == "numpy" else array.tolist()
+
+
+def _labels(field: Field, strings: Array) -> Any:
+    if not field.passed_as:
+        return strings
+    numbers = np.unique(strings, return_inverse=True)[1]
+    return torch.from_numpy(numbers) if field.passed_as == "int64" else numbers
+
+
+def _total(leaf: Slot, totals: Totals) -> Any:
+    if leaf.word == TOTALS_TABLE:
+        return {"dp_size": totals.ranks, "batch_num_tokens": totals.tokens, "global_batch_size": totals.sequences}
+    count = getattr(totals, names.TOTALS[leaf.word])
+    is_tensor = "Tensor" in leaf.annotation or any(usage.is_called for usage in leaf.usage.members.values())
+    return torch.tensor(count) if is_tensor else count
+
+
+def _is_looked_up(leaf: Slot) -> bool:
+    """A member whose default was read from one `.get` may be read without one elsewhere."""
+    return leaf.default is leaf.usage.default and not leaf.is_required and leaf.default is not None

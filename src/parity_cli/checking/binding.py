@@ -1,0 +1,55 @@
+"""Shows how each side was called: the role of each input, and which of its names is which of the other's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from parity_harness.model.function import Binding
+from parity_harness.model.interface import Field
+
+
+def binding_rows(reference: Binding, candidate: Binding, names: tuple[str, str]) -> Iterator[tuple[str, str]]:
+    """Yield a line for each side whose call was inferred. Two that were inferred alike share one."""
+    lines = {}
+    for binding, name in zip((reference, candidate), names, strict=True):
+        is_renamed = any(_word(own) != _word(shared) for own, shared in binding.options.items())
+        if binding.own.convention == "plain" or is_renamed or any(a != b for a, b in binding.inputs.items()):
+            lines[name] = binding_text(binding)
+    if len(lines) == 2 and len(set(lines.values())) == 1:
+        yield "Both take", lines[names[0]]
+    else:
+        yield from ((f"{name} takes", text) for name, text in lines.items())
+
+
+def binding_text(binding: Binding) -> str:
+    inputs = [_input(field) for field in binding.own.fields if field.name in binding.inputs]
+    swept = {option.name for option in binding.shared.options}
+    options = [
+        own if _word(own) == _word(shared) else f"{own} as {shared}"
+        for own, shared in binding.options.items()
+        if shared in swept
+    ]
+    totals = binding.own.totals if binding.shared.totals else ()
+    parts = (", ".join(inputs), ", ".join(options), f"the step's {', '.join(totals)}" if totals else "")
+    return "; ".join(filter(None, parts))
+
+
+def binding_data(binding: Binding) -> dict[str, Any]:
+    own = binding.own
+    inputs = {
+        field.name: {"role": field.role, "axes": field.axes, "as": binding.inputs.get(field.name)}
+        for field in own.fields
+    }
+    return {"convention": own.convention, "inputs": inputs, "options": binding.options, "totals": own.totals}
+
+
+def _input(field: Field) -> str:
+    remarks: list[str] = [] if field.role == _word(field.name).removesuffix("s") else [field.role]
+    if field.axes == ("row",) and field.is_float:
+        remarks.append("one a row")
+    return f"{field.name} ({', '.join(remarks)})" if remarks else field.name
+
+
+def _word(name: str) -> str:
+    return name.rpartition(".")[2]

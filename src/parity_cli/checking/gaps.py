@@ -1,0 +1,52 @@
+"""Shows what was not judged, each gap by its weight."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from parity_cli.reports.model import Block, Facts
+from parity_harness.model.gaps import Gap
+from parity_harness.model.result import Score
+
+_NOTES_SHOWN = 4
+# The JSON's `set_aside` has three keys. `gaps` has the finer kinds.
+_SET_ASIDE = {"threshold": "unclear", "rounding": "unclear", "waived": "waived"}
+
+
+def gap_warnings(gaps: Sequence[Gap]) -> list[str]:
+    return list(dict.fromkeys(gap.message for gap in gaps if gap.severity in ("warning", "error")))
+
+
+def gap_blocks(gaps: Sequence[Gap], label: str = "Not checked") -> tuple[list[Block], list[Block]]:
+    """Return the lines that are always shown, and those that need -v."""
+    notes = _messages(gaps, "note")
+    shown, hidden = notes, _messages(gaps, "detail")
+    if len(notes) > _NOTES_SHOWN:
+        rest = notes[_NOTES_SHOWN - 1 :]
+        shown, hidden = [*notes[: _NOTES_SHOWN - 1], f"{len(rest)} more things, which -v lists"], [*rest, *hidden]
+
+    def block(texts: Sequence[str]) -> list[Block]:
+        return [Facts([(label, text) for text in texts])] if texts else []
+
+    return block(shown), block(hidden)
+
+
+def not_checked(gaps: Sequence[Gap]) -> list[str]:
+    return [*_messages(gaps, "note"), *_messages(gaps, "detail")]
+
+
+def gaps_data(gaps: Sequence[Gap]) -> list[dict[str, Any]]:
+    return [asdict(gap) for gap in dict.fromkeys(gaps)]
+
+
+def cases_data(score: Score) -> dict[str, Any]:
+    set_aside = dict.fromkeys(("hazard", "unclear", "waived"), 0)
+    for kind, count in score.set_aside.items():
+        set_aside[_SET_ASIDE.get(kind, "hazard")] += count
+    return {"run": score.run, "matched": score.matched, "set_aside": set_aside}
+
+
+def _messages(gaps: Sequence[Gap], severity: str) -> list[str]:
+    return list(dict.fromkeys(gap.message for gap in gaps if gap.severity == severity))

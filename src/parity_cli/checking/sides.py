@@ -1,0 +1,125 @@
+"""Turns the settings into what the engine is asked to compare."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from parity_cli.checking.functions import Trainer, open_target, own_function
+from parity_cli.checking.trainer_config import read_trainer_config
+from parity_cli.contract import load_contract
+from parity_cli.settings import DEFAULT_TARGET, Settings
+from parity_cli.upstream.checkout import at_revision
+from parity_cli.worker import DEFAULT_SECONDS
+from parity_harness.jobs.pairs import Sides
+from parity_harness.model.dtypes import dtype_name
+from parity_harness.model.function import Function
+from parity_harness.model.interface import Interface
+from parity_harness.model.request import DEFAULT_SEEDS, Batch, Names, Runtime, Sweep, Waiver
+from parity_harness.model.stored import Recording
+from parity_stubs.errors import ParityError
+
+OWN_NAMES = Names(reference="the reference")
+
+
+@contextmanager
+def open_sides(settings: Settings, repo: str | None) -> Iterator[Sides]:
+    upstream = open_target(settings, repo, with_answers=not settings.has_own_reference)
+    trainer = Trainer.of(upstream)
+    adapter = adapter_of(settings, trainer)
+    sweep = replace(sweep_of(settings, adapter.given), names=settings.map, waivers=waivers_of(settings))
+    sides = Sides(upstream, adapter, sweep, runtime_of(settings), trainer.target, upstream=trainer.origin)
+    if settings.has_own_reference:
+        with own_reference(settings, adapter) as reference:
+            yield replace(sides, reference=reference, names=OWN_NAMES)
+    elif isinstance(upstream, Recording):
+        _refuse_what_needs_live_code(settings, upstream)
+        names = sides.names if upstream.origin.project else OWN_NAMES
+        yield replace(sides, sweep=replace(sweep, seeds=settings.seeds or upstream.seeds), names=names)
+    else:
+        yield sides
+
+
+def adapter_of(settings: Settings, trainer: Trainer) -> Function:
+    spec, kwargs = settings.adapter, None
+    target = trainer.target.target if trainer.target else settings.target
+    if settings.trainer_config:
+        named, kwargs = read_trainer_config(settings.trainer_config, settings.adapter, settings.adapter_root)
+        spec = spec or named
+        if trainer.target is None or trainer.target.convention != "prime-rl":
+            raise ParityError(f"--trainer-config reads a prime-rl loss table, which says nothing of {target}.")
+    if spec is None and settings.has_own_reference:
+        raise ParityError("A reference was named, and nothing to compare with it. Add --adapter SPEC.")
+    if spec is None and target != DEFAULT_TARGET:
+        raise ParityError(f"The bundled adapter is for {DEFAULT_TARGET}. Name yours with --adapter.")
+    return replace(
+        own_function(spec, settings.adapter_root, trainer),
+        roles=settings.input,
+        given={**(kwargs or {}), **settings.set},
+        trainer_kwargs=None if kwargs is None else tuple(kwargs),
+    )
+
+
+@contextmanager
+def own_reference(settings: Settings, adapter: Function) -> Iterator[Function]:
+    """Yield `--reference`, or else the adapter itself, as it is now or as it was at `--reference-rev`."""
+    reference = replace(adapter, spec=settings.reference or adapter.spec, trainer_kwargs=None)
+    if settings.reference_rev is None:
+        yield reference
+    else:
+        with at_revision(reference, settings.reference_rev) as earlier:
+            yield earlier
+
+
+def sweep_of(settings: Settings, given: Mapping[str, Any]) -> Sweep:
+    def read_batch(interface: Interface) -> Batch:
+        from parity_cli.checking import batches
+
+        return batches.read_batch(settings.batch, interface, settings.field)
+
+    return Sweep(
+        contract=load_contract(settings.contract),
+        seeds=settings.seeds or DEFAULT_SEEDS,
+        dtypes=tuple(map(dtype_name, settings.dtype)),
+        given=given,
+        read_batch=read_batch if settings.batch else None,
+        gradient_only=settings.gradient_only,
+    )
+
+
+def runtime_of(settings: Settings) -> Runtime:
+    return Runtime(settings.device, settings.memory_limit)
+
+
+def time_limit(settings: Settings, sweeps: float = 1.0) -> float:
+    return settings.timeout or DEFAULT_SECONDS * sweeps * max((settings.seeds or 0) / DEFAULT_SEEDS, 1.0)
+
+
+def waivers_of(settings: Settings) -> tuple[Waiver, ...]:
+    waivers = []
+    for item in settings.waivers:
+        listed = item.value if isinstance(item.value, list) else [item.value]
+        waiver = Waiver(item.quantity, item.reason, item.min, item.max, () if item.value is None else tuple(listed))
+        has_range = (waiver.low, waiver.high) != (float("-inf"), float("inf"))
+        if has_range == bool(waiver.values) or not waiver.low <= waiver.high:
+            raise ParityError(
+                f"The waiver of {waiver.quantity} needs a min, a max or both, with min <= max; or else a value."
+            )
+        waivers.append(waiver)
+    return tuple(waivers)
+
+
+def _refuse_what_needs_live_code(settings: Settings, recording: Recording) -> None:
+    unserved = {
+        "--set": settings.set.keys() & {option.name for option in recording.interface.options},
+        "--batch": settings.batch,
+        "--per-task": settings.per_task and "task" not in recording.interface.by_role,
+        f"more than its {recording.seeds} seeds": (settings.seeds or 0) > recording.seeds,
+    }
+    asked = [what for what, is_asked in unserved.items() if is_asked]
+    if asked:
+        raise ParityError(
+            f"A recording cannot answer new cases, so it cannot serve {asked[0]}. Add --upstream-rev REV."
+        )

@@ -1,0 +1,115 @@
+"""Version 2, which is the one written. The engine's records of the same names say what each field means.
+
+Once it is released, a change needs a version 3, and a step in migration.py.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from parity_cli.stored.version_1 import Note, Option, Origin, Rules
+
+
+class Field(Struct, omit_defaults=True):
+    name: str
+    role: str
+    axes: tuple[str, ...]
+    optional: bool = False
+    answer: str = ""
+    passed_as: str = ""
+
+
+class Interface(Struct, omit_defaults=True):
+    target: str
+    convention: str
+    function: str
+    fields: tuple[Field, ...]
+    options: tuple[Option, ...] = ()
+    outputs: tuple[str, ...] = ()
+    output_axes: tuple[str, ...] = ()
+    totals: tuple[str, ...] = ()
+    parameters: tuple[str, ...] = ()
+    config: str | None = None
+    layout: str = ""
+    unchecked: tuple[str, ...] = ()
+    assumptions: tuple[str, ...] = ()
+
+
+class Totals(Struct):
+    tokens: int
+    sequences: int
+    ranks: int
+    micro_batches: int
+
+
+class Case(Struct, omit_defaults=True):
+    arrays: dict[str, np.ndarray]
+    options: dict[str, Any]
+    dtype: str
+    regime: str
+    seed: int = 0
+    scale: float = 1.0
+    packed: tuple[int, ...] = ()
+    probe: str = ""
+    test_invariances: bool = False
+    totals: Totals | None = None
+
+
+class Observation(Struct, omit_defaults=True):
+    value: np.ndarray | None = None
+    gradients: dict[str, np.ndarray] = {}
+    metrics: dict[str, np.ndarray] = {}
+    edited: tuple[str, ...] = ()
+    error: str | None = None
+    notes: tuple[Note, ...] = ()
+    form: str = ""
+    dtype: str = ""
+    where: tuple[str, int] | None = None
+
+
+class Expectation(Struct, omit_defaults=True):
+    observation: Observation
+    value_scale: np.ndarray | None = None
+    gradient_scales: dict[str, np.ndarray] = {}
+    terms: int = 0
+    floor: float = 1.0
+
+
+class Answer(Struct, omit_defaults=True):
+    case: Case
+    expectation: Expectation
+    native: Observation | None = None
+    keeps: tuple[str, ...] = ()
+
+
+class Recording(Struct):
+    origin: Origin
+    interface: Interface
+    seeds: int
+    dtypes: tuple[str, ...]
+    hashes: dict[str, str]
+    versions: dict[str, str]
+    uses_float32: bool
+    left_out: int = 0
+
+
+class Counterexample(Struct):
+    origin: Origin
+    reference: Interface
+    rules: Rules
+    answer: Answer
+    relation: str | None = None
+    before: tuple[Case, ...] = ()
+    repeats: int = 1
+    uses_float32: bool = False
+    adapter: str = ""
+    adapter_root: str | None = None
+    given: dict[str, Any] = {}
+    names: dict[str, str] = {}
+    roles: dict[str, str] = {}
+    trainer_kwargs: tuple[str, ...] | None = None
+    upstream: Origin | None = None
+    target: Interface | None = None
