@@ -5,10 +5,18 @@ from pathlib import Path
 
 import pytest
 
-_REPOSITORIES = {
-    name: os.environ.get(name)
-    for name in ("PRIME_RL_REPO", "VERL_REPO", "RLINF_REPO", "NEMO_RL_REPO", "VERL_WHEELS", "TRAINERS_VENV")
+_CLONES = {
+    "PRIME_RL_REPO": "prime-rl",
+    "VERL_REPO": "verl",
+    "TRL_REPO": "TRL",
+    "OPENRLHF_REPO": "OpenRLHF",
+    "SKYRL_REPO": "SkyRL",
+    "NEMO_RL_REPO": "NeMo-RL",
+    "SLIME_REPO": "slime",
+    "LIGER_REPO": "Liger-Kernel",
+    "RLINF_REPO": "RLinf",
 }
+_ENVIRONMENT = dict(os.environ)  # as it was before `isolated`
 
 
 @pytest.fixture(autouse=True)
@@ -18,36 +26,35 @@ def isolated(tmp_path, monkeypatch):
         if name.startswith(("GITHUB_", "PARITY_", "GIT_")) or name == "WORK":
             monkeypatch.delenv(name)
     monkeypatch.setenv("PARITY_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("PRIME_RL_REPO", str(tmp_path / "no-prime-rl"))
-    monkeypatch.setenv("VERL_REPO", str(tmp_path / "no-verl"))
+    for variable, project in _CLONES.items():
+        monkeypatch.setenv(variable, str(tmp_path / f"no-{project}"))
     monkeypatch.chdir(tmp_path)
 
 
 def _real(variable, what):
-    value = _REPOSITORIES[variable]
+    value = _ENVIRONMENT.get(variable)
     if not value or not Path(value).is_dir():
         pytest.skip(f"needs {what}: set {variable}")
     return Path(value).resolve()
 
 
-@pytest.fixture(scope="session")
-def prime_rl_clone():
-    return _real("PRIME_RL_REPO", "a local clone of prime-rl")
+def _clone(variable):
+    @pytest.fixture(scope="session")
+    def clone():
+        return _real(variable, f"a local clone of {_CLONES[variable]}")
+
+    return clone
 
 
-@pytest.fixture(scope="session")
-def verl_clone():
-    return _real("VERL_REPO", "a local clone of verl")
-
-
-@pytest.fixture(scope="session")
-def nemo_rl_clone():
-    return _real("NEMO_RL_REPO", "a local clone of NeMo-RL")
-
-
-@pytest.fixture(scope="session")
-def rlinf_clone():
-    return _real("RLINF_REPO", "a local clone of RLinf")
+prime_rl_clone = _clone("PRIME_RL_REPO")
+verl_clone = _clone("VERL_REPO")
+trl_clone = _clone("TRL_REPO")
+openrlhf_clone = _clone("OPENRLHF_REPO")
+skyrl_clone = _clone("SKYRL_REPO")
+nemo_rl_clone = _clone("NEMO_RL_REPO")
+slime_clone = _clone("SLIME_REPO")
+liger_clone = _clone("LIGER_REPO")
+rlinf_clone = _clone("RLINF_REPO")
 
 
 @pytest.fixture(scope="session")
@@ -61,12 +68,3 @@ def verl_wheels():
 def trainers_python():
     """Return a Python that has transformers, TRL, accelerate and peft, and not parity."""
     return _real("TRAINERS_VENV", "an environment with transformers and TRL (scripts/install_trainers)") / "bin/python"
-
-
-@pytest.fixture(scope="module")
-def engine():
-    from parity_cli.worker import start_worker
-    from support.engine import Engine
-
-    with start_worker(None) as worker:
-        yield Engine(worker)

@@ -8,15 +8,17 @@ import atexit
 import io
 import json
 import os
+import runpy
 import tempfile
 import time
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from unittest import mock
 
 from parity_cli import worker
 from parity_cli.main import cli
-from support import Run
+from parity_cli.worker import Worker
+from support import ROOT, Run
 
 _IMPORTS = "import torch\nfrom prime_rl.trainer.rl.loss import LossInputs, LossOutputs\n"
 _FORMULA = """
@@ -48,6 +50,15 @@ def adapter(code=CORRECT, file="mine.py"):
     return f"{file}:loss_fn"
 
 
+def corpus(file):
+    """Return the names that a file of tests/adapters defines."""
+    return runpy.run_path(str(ROOT / "tests/adapters" / f"{file}.py"))
+
+
+def spec(file, name):
+    return f"{ROOT / 'tests/adapters' / file}.py:{name}"
+
+
 def live(upstream, rev="HEAD"):
     return "--upstream-repo", upstream.url, "--upstream-rev", rev
 
@@ -57,9 +68,9 @@ def check(*args):
 
 
 def command(name, *args):
+    """Run `parity NAME ARGS --json ...`. Any subcommand that gives a verdict will do."""
     stdout, stderr = io.StringIO(), io.StringIO()
-    module = "parity_cli.checking.run" if name == "check" else f"parity_cli.commands.{name}"
-    with tempfile.TemporaryDirectory() as folder, mock.patch(f"{module}.start_worker", _shared_worker):
+    with tempfile.TemporaryDirectory() as folder, shared_worker():
         file = Path(folder, "result.json")
         with redirect_stdout(stdout), redirect_stderr(stderr):
             code = cli.main([name, *map(str, args), "--json", str(file)], "parity", standalone_mode=False)
@@ -86,13 +97,31 @@ def said(run, key):
     return " ".join(item["message"] for item in run.json[key])
 
 
-@contextmanager
-def _shared_worker(python, log=None):
-    assert python is None and log is None
-    if not _workers or _workers[-1].is_closed:
-        _workers.append(worker.Worker(None, lambda *progress: None))
-        atexit.register(_workers[-1].close)
-    yield _workers[-1]
+def kinds(run):
+    return [finding["kind"] for finding in run.json["findings"]]
+
+
+def shared_worker():
+    """Return a context in which `start_worker` lends the one worker, unless it is asked for another Python."""
+    return mock.patch.object(worker, "Worker", lambda python, show: Worker(python, show) if python else _Loan())
+
+
+class _Loan:
+    """The shared worker, which outlives its borrower. One that a time limit has ended is replaced."""
+
+    def __init__(self):
+        if not _workers or _workers[-1].is_closed:
+            _workers.append(Worker(None, lambda *progress: None))
+            atexit.register(_workers[-1].close)
+        self._worker = _workers[-1]
+        self._worker._log.clear()
+        self._worker.begin(worker.DEFAULT_SECONDS)
+
+    def __getattr__(self, name):
+        return getattr(self._worker, name)
+
+    def close(self):
+        pass
 
 
 def wait_for(condition, seconds=120):
