@@ -29,6 +29,7 @@ live_upstream = together(
     click.option("--upstream-rev", metavar="REV", help="A branch, tag, sha or refs/pull/N/head."),
     upstream_repo,
     click.option("--upstream-path", metavar="DIR_OR_WHEEL", help="A working tree as it is, or a wheel."),
+    click.option("--upstream-installed", is_flag=True, help="The release that is installed, read and not imported."),
 )
 recording = click.option("--recording", metavar="FILE", help="Upstream's answers, as saved by `parity record`.")
 target = click.option("--target", metavar="NAME", help="What `targets` lists, or FILE:FUNCTION of upstream.")

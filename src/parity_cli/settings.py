@@ -22,7 +22,7 @@ MAX_SEEDS = 100_000
 MAX_SECONDS = 7 * 24 * 3600
 
 REFERENCES = ("reference", "reference_rev")
-SOURCES = ("upstream_rev", "upstream_path", "recording")
+SOURCES = ("upstream_rev", "upstream_path", "upstream_installed", "recording")
 # The settings that hold paths, those that name a function, and those that are a path if they match the pattern.
 _PATHS = ("upstream_path", "recording", "adapter_root", "trainer_config", "batch")
 _SPECS = ("adapter", "reference")
@@ -62,6 +62,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     upstream_rev: Text | None = None
     upstream_repo: Text | None = None
     upstream_path: Text | None = None
+    upstream_installed: bool = False
     recording: Text | None = None
     set: dict[str, Any] = {}
     map: dict[str, Text] = {}
@@ -129,7 +130,7 @@ def _read_checks(file: Path) -> list[dict[str, Any]]:
 
 def _overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     """Lay `over` on `base`. A new upstream replaces the old one, whichever kind each is."""
-    merged = {key: value for key, value in base.items() if key not in SOURCES or over.keys().isdisjoint(SOURCES)}
+    merged = {key: value for key, value in base.items() if key not in SOURCES or not _sources(over)}
     if "trainer_config" in over:  # it names an adapter, which beats one from a lower level
         merged.pop("adapter", None)
     if "recording" in over:
@@ -142,13 +143,18 @@ def _overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
     return merged
 
 
+def _sources(check: Mapping[str, Any]) -> list[str]:
+    """Return the keys that name an upstream. `upstream-installed = false` names none."""
+    return [key for key in SOURCES if check.get(key, False) is not False]
+
+
 def _convert(check: Mapping[str, Any], where: str) -> Settings:
     dashed = {key.replace("_", "-"): value for key, value in check.items()}
     if isinstance(dashed.get("trainer-config"), str):
         dashed["trainer-config"] = [dashed["trainer-config"]]
     if unknown := [key for key in dashed if key not in Settings.__struct_encode_fields__]:
         raise ParityError(f"Unknown setting {unknown[0]!r} in {where}. {suggest(unknown[0], KEYS)}")
-    if len(sources := [key.replace("_", "-") for key in SOURCES if key in check]) > 1:
+    if len(sources := [key.replace("_", "-") for key in _sources(check)]) > 1:
         raise ParityError(f"Found both {sources[0]} and {sources[1]} in {where}. Give one upstream.")
     if "recording" in check and not check.keys().isdisjoint(REFERENCES):
         raise ParityError(f"Found both a recording and a reference in {where}. Give one.")

@@ -25,13 +25,13 @@ class Project:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where the reference's code, or a recording of it, came from. A folder or a wheel has no commit.
+    """Where the reference's code, or a recording of it, came from. Only git gives it a commit.
 
     `project` is "" for the user's own code.
     """
 
     project: str
-    source: Literal["git", "path", "recording"]
+    source: Literal["git", "path", "installed", "recording"]
     location: str
     rev: str | None = None
     commit: str | None = None

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from parity_cli.settings import DEFAULT_TARGET, Settings
 from parity_cli.stored.recordings import SHIPPED, read_recording
-from parity_cli.upstream import Upstream, open_upstream
-from parity_harness.model.function import Function, Origin
+from parity_cli.upstream import Upstream, open_installed, open_upstream
+from parity_harness.model.function import Function, Origin, Project
 from parity_harness.model.interface import Interface
 from parity_harness.model.stored import Recording
 from parity_harness.trainers import is_in_a_file, outline, project_of, read_interface, short_name
@@ -36,7 +36,17 @@ class Trainer:
 def is_live(settings: Settings, repo: str | None) -> bool:
     """A repository alone means its HEAD. The environment's does not count, as it says where and not whether."""
     sources = (settings.upstream_rev, settings.upstream_path, settings.upstream_repo, repo)
-    return settings.recording is None and any(source is not None for source in sources)
+    return settings.recording is None and (settings.upstream_installed or any(item is not None for item in sources))
+
+
+def upstream_of(settings: Settings, project: Project, repo: str | None) -> Upstream:
+    """Return the live source that the settings name."""
+    if not settings.upstream_installed:
+        rev, path = settings.upstream_rev, settings.upstream_path
+        return open_upstream(project, rev=rev, path=path, repo=repo, configured_repo=settings.upstream_repo)
+    if repo is not None:
+        raise ParityError("--upstream-installed is a source of its own. Drop --upstream-repo.")
+    return open_installed(project, settings.python, settings.target)
 
 
 def open_target(settings: Settings, repo: str | None, *, with_answers: bool = True) -> Function | Recording:
@@ -45,13 +55,7 @@ def open_target(settings: Settings, repo: str | None, *, with_answers: bool = Tr
         raise ParityError("--recording is a source of its own. Drop --upstream-repo.")
     if not is_live(settings, repo):
         return _recording(settings, with_answers)
-    upstream = open_upstream(
-        project_of(settings.target),
-        rev=settings.upstream_rev,
-        path=settings.upstream_path,
-        repo=repo,
-        configured_repo=settings.upstream_repo,
-    )
+    upstream = upstream_of(settings, project_of(settings.target), repo)
     try:
         function = target_in(upstream, settings.target, per_task=settings.per_task)
     except ParityError as error:

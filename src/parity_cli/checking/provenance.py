@@ -16,6 +16,8 @@ def origin_text(origin: Origin) -> str:
     project = origin.project or "the code"
     if origin.source == "path":
         return f"{project} in {origin.location}, as it is there (no commit)"
+    if origin.source == "installed":
+        return f"{project}, {origin.rev}, in {origin.location}"
     revision = f"{origin.rev}, commit {origin.commit}" if origin.rev != origin.commit else f"commit {origin.commit}"
     if origin.source == "recording":
         return f"a recording of {project} {revision if origin.commit else origin.rev} ({origin.location})"

@@ -12,6 +12,7 @@ from parity_cli.preflight.report import NO_RESULT, build_report
 from parity_cli.preflight.rules import load_rules
 from parity_cli.reports.model import Report
 from parity_cli.verdict import VerdictCommand
+from parity_stubs.errors import ParityError
 
 
 @click.command("preflight", cls=VerdictCommand, error_data=NO_RESULT)
@@ -38,6 +39,7 @@ def command(
     upstream_rev: str | None,
     upstream_repo: str | None,
     upstream_path: str | None,
+    upstream_installed: bool,
 ) -> Report:
     """Hold a run's CONFIG (YAML, TOML or JSON), and the files that it names, against a rules file.
 
@@ -48,13 +50,19 @@ def command(
     config = load_config(config_file, overrides)
     outcome = apply_rules(rules, config, mode)
     outcome.warnings += unused_variable_warnings(given, rules)
-    if (upstream_rev, upstream_repo, upstream_path) == (None, None, None):
+    has_source = (upstream_rev, upstream_repo, upstream_path) != (None, None, None)
+    if has_source and upstream_installed:
+        raise ParityError("--upstream-installed is a source of its own. Give one upstream.")
+    if not has_source and not upstream_installed:
         return build_report(config, rules, mode, outcome)
 
     from parity_cli.preflight.loss_table import check_loss_table
-    from parity_cli.upstream import open_upstream
+    from parity_cli.upstream import open_installed, open_upstream
     from parity_harness.trainers.prime_rl_source import PRIME_RL, loss_tables
 
-    upstream = open_upstream(PRIME_RL, rev=upstream_rev, path=upstream_path, repo=upstream_repo)
+    if upstream_installed:
+        upstream = open_installed(PRIME_RL, None)
+    else:
+        upstream = open_upstream(PRIME_RL, rev=upstream_rev, path=upstream_path, repo=upstream_repo)
     check_loss_table(config.effective, loss_tables(upstream.tree), upstream.origin.revision, outcome)
     return build_report(config, rules, mode, outcome, upstream.origin)

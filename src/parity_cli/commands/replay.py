@@ -16,7 +16,7 @@ from parity_cli.contract import load_contract
 from parity_cli.reports.model import Report
 from parity_cli.settings import Settings
 from parity_cli.stored.counterexamples import read_counterexample
-from parity_cli.upstream import open_repository, open_upstream
+from parity_cli.upstream import open_installed, open_repository, open_upstream
 from parity_cli.verdict import VerdictCommand
 from parity_cli.worker import start_worker
 from parity_harness.jobs.pairs import Sides
@@ -51,19 +51,24 @@ def command(counterexample: Path, adapter: str | None, adapter_root: str | None,
 def sides_of(saved: Counterexample, adapter_root: str | None, settings: Settings) -> Sides:
     # Of a list of values that was set, the case holds one.
     given = {name: saved.answer.case.options.get(name, value) for name, value in saved.given.items()}
-    adapter = own_function(saved.adapter, adapter_root, Trainer(tree=_tree_at_hand(saved)))
+    adapter = own_function(saved.adapter, adapter_root, Trainer(tree=_tree_at_hand(saved, settings.python)))
     adapter = replace(adapter, roles=saved.roles, given=given, trainer_kwargs=saved.trainer_kwargs)
     sweep = Sweep(load_contract(), given=given, names=saved.names)
     names = Names() if saved.origin.project else OWN_NAMES
     return Sides(as_recording(saved), adapter, sweep, runtime_of(settings), saved.target, names)
 
 
-def _tree_at_hand(saved: Counterexample) -> Tree | None:
+def _tree_at_hand(saved: Counterexample, python: str | None) -> Tree | None:
     """Return upstream's source, for the adapter's own imports, if it is still on this machine, or else its outline."""
     origin = saved.upstream
     project = PROJECTS.get(origin.project, PLAIN.project) if origin else PLAIN.project
     with suppress(ParityError):
-        if origin and origin.source == "path":
+        if origin and origin.source == "installed":
+            installed = open_installed(project, python)
+            if installed.origin == origin or not Path(origin.location).is_dir():
+                return installed.tree
+    with suppress(ParityError):
+        if origin and origin.source in ("path", "installed"):
             return open_upstream(project, path=origin.location).tree
         if origin and origin.source == "git" and origin.commit:
             with open_repository(project, origin.location) as repository:

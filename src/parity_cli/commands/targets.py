@@ -8,12 +8,14 @@ from typing import Any
 import click
 
 from parity_cli import flags
+from parity_cli.checking.functions import upstream_of
 from parity_cli.checking.provenance import origin_data, origin_text
 from parity_cli.checking.run import settings_from
 from parity_cli.checking.sides import runtime_of, time_limit
 from parity_cli.reports.model import Facts, Report, Table
 from parity_cli.settings import Settings
-from parity_cli.upstream import Upstream, open_upstream
+from parity_cli.upstream import Upstream
+from parity_cli.upstream.installed import NotInstalled
 from parity_cli.verdict import VerdictCommand
 from parity_cli.worker import Worker, start_worker
 from parity_harness.jobs.recordings import try_alone
@@ -41,7 +43,7 @@ class _Offer:
 def command(**given: Any) -> Report:
     """List what an upstream revision offers to check, and why any of it cannot be checked."""
     settings, repo = settings_from(given)[0], given["upstream_repo"]
-    named = given["target"] or not (repo or settings.upstream_path)
+    named = given["target"] or not (repo or settings.upstream_path or settings.upstream_installed)
     with start_worker(settings.python, given["log"]) as worker:
         upstream = _open(settings, repo, [project_of(settings.target)] if named else [*PROJECTS.values()])
         offers = offered(PROJECTS[upstream.origin.project], upstream.tree)
@@ -70,15 +72,16 @@ def command(**given: Any) -> Report:
 def _open(settings: Settings, repo: str | None, projects: Sequence[Project]) -> Upstream:
     """Open the source as the first of `projects` that it turns out to be."""
     for project in projects:
-        upstream = open_upstream(
-            project,
-            rev=settings.upstream_rev,
-            path=settings.upstream_path,
-            repo=repo,
-            configured_repo=settings.upstream_repo,
-        )
+        try:
+            upstream = upstream_of(settings, project, repo)
+        except NotInstalled:
+            if len(projects) == 1:
+                raise
+            continue
         if upstream.tree.find(project.module):
             return upstream
+    if settings.upstream_installed:
+        raise ParityError(f"None of {', '.join(each.name for each in projects)} is installed. Is --python missing?")
     raise ParityError(f"{upstream.origin.location} has no module {' or '.join(each.module for each in projects)}.")
 
 

@@ -23,14 +23,18 @@ _ROLES = {"trainer": "new", "sampler": "old", "logprob": "ref"}
 
 def recording_from_1(old: v1.Recording) -> v2.Recording:
     return v2.Recording(
-        **_but(old, "narrows", "interface"), interface=_interface(old.interface), uses_float32=old.narrows
+        **_but(old, "origin", "narrows", "interface"),
+        origin=v2.Origin(**asdict(old.origin)),
+        interface=_interface(old.interface),
+        uses_float32=old.narrows,
     )
 
 
 def counterexample_from_1(old: v1.Counterexample) -> v2.Counterexample:
-    interface = _interface(old.interface)
+    interface, origin = _interface(old.interface), v2.Origin(**asdict(old.origin))
     return v2.Counterexample(
-        **_but(old, "interface", "answer", "check", "before", "narrows", "extra", "as_trainer"),
+        **_but(old, "origin", "interface", "answer", "check", "before", "narrows", "extra", "as_trainer"),
+        origin=origin,
         reference=interface,
         answer=answer_from_1(old.answer, old.interface),
         relation=old.check or None,
@@ -38,7 +42,7 @@ def counterexample_from_1(old: v1.Counterexample) -> v2.Counterexample:
         uses_float32=old.narrows,
         given=old.extra,
         trainer_kwargs=old.as_trainer,
-        upstream=old.origin,
+        upstream=origin,
         target=interface,
     )
 

@@ -5,12 +5,20 @@ Once it is released, a change needs a version 3, and a step in migration.py.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
 
-from parity_cli.stored.version_1 import Note, Option, Origin, Rules
+from parity_cli.stored.version_1 import Note, Option, Rules
+
+
+class Origin(Struct):
+    project: str
+    source: Literal["git", "path", "installed", "recording"]
+    location: str
+    rev: str | None = None
+    commit: str | None = None
 
 
 class Field(Struct, omit_defaults=True):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from parity_cli.reports.safe_text import redact
+from parity_cli.upstream.installed import find_installed
 from parity_cli.upstream.paths import open_path
 from parity_cli.upstream.repository import Repository, open_location
 from parity_harness.model.function import Origin, Project
@@ -41,6 +42,16 @@ def open_upstream(
     with open_repository(project, repo, configured_repo) as repository:
         commit, tree = repository.read(rev, project.package)
         return Upstream(Origin(project.name, "git", redact(repository.location), rev, commit), tree)
+
+
+def open_installed(project: Project, python: str | None, file: str = "") -> Upstream:
+    """Read the release that `python` would import. Of no known project, the package is the first folder of `file`."""
+    package = project.package or file.removeprefix("src/").partition("/")[0]
+    if not package.isidentifier():
+        raise ParityError("Give the file's path from its installed package on, as in package/losses.py:function.")
+    installed = find_installed(package, project.name if project.package else package, python)
+    origin = Origin(project.name, "installed", str(installed.location), f"installed {installed.version or package}")
+    return Upstream(origin, Tree(installed, project.package).snapshot())
 
 
 @contextmanager
