@@ -7,40 +7,53 @@ import numpy as np
 import pytest
 
 from parity_cli.checking.batches import read_batch
-from parity_harness.interface import Field, Interface
-from parity_harness.targets.verl_advantages import VerlAdvantage
-from parity_harness.targets.verl_losses import VerlLoss
+from parity_harness.model.interface import BATCH, ROWS, Field, Interface
 from parity_stubs.errors import ParityError
-from support import parity, upstreams
+from support import checks, upstreams
 from support.dumps import REAL, SUFFIXES, named, real, write, write_lines
 
 ROW = {"trainer_logprobs": [-1.0, -2.0, -0.5], "inference_logprobs": [-1.1, -2.0, -0.4], "loss_mask": [1, 1, 0]}
 PRIME = Interface(
     "prime-rl:default",
-    "PrimeLoss",
+    "prime-rl",
     "loss",
     (
-        Field("trainer_logprobs", "trainer"),
-        Field("inference_logprobs", "sampler"),
+        Field("trainer_logprobs", "new"),
+        Field("inference_logprobs", "old"),
         Field("advantages", "advantage"),
         Field("loss_mask", "mask"),
     ),
 )
 PPO = Interface(
     "verl:loss/vanilla",
-    "VerlLoss",
+    "verl loss",
     "loss",
-    tuple(Field(f.name, f.role, f.axes, f.name.startswith("rollout")) for f in VerlLoss.family.fields),
+    (
+        Field("old_log_prob", "old", BATCH),
+        Field("log_prob", "new", BATCH),
+        Field("advantages", "advantage", BATCH),
+        Field("response_mask", "mask", BATCH),
+        Field("rollout_is_weights", "weight", BATCH, optional=True),
+        Field("rollout_log_probs", "sampler", BATCH, optional=True),
+    ),
 )
 GRPO = Interface(
-    "verl:adv/grpo", "VerlAdvantage", "f", (*VerlAdvantage.family.fields[:3], Field("task", "task", ("row",)))
+    "verl:adv/grpo",
+    "verl estimator",
+    "f",
+    (
+        Field("token_level_rewards", "reward", BATCH),
+        Field("response_mask", "mask", BATCH),
+        Field("index", "group", ROWS),
+        Field("task", "task", ROWS),
+    ),
 )
 
 
 @pytest.fixture
 def check(tmp_path):
     upstream = upstreams.prime_rl(tmp_path / "upstream").path
-    return lambda *args: parity("check", "--upstream-path", upstream, "--seeds", 1, *args)
+    return lambda *args: checks.check("--upstream-path", upstream, *args)
 
 
 def read(rows, interface=PRIME, **names):
@@ -75,7 +88,7 @@ def test_a_token_on_the_threshold_is_set_aside_and_counted(check):
     edge = np.float32(math.log(math.exp(-1.0) + 0.2)) + np.arange(-3, 4) * np.float32(2**-24)
     row = {"trainer_logprobs": [*edge.tolist(), *[-1.0] * 770], "inference_logprobs": [-1.0] * 777}
     write_lines("rows.jsonl", [row | {"loss_mask": [1] * 777, "advantages": 1.0}])
-    run = check("--adapter", "mine:loss", "--batch", "rows.jsonl")
+    run = check("--adapter", "mine:loss", "--batch", "rows.jsonl", "-v")
     assert run.code == 0 and run.json["tokens_set_aside"]["batch"] > 0 and "from --batch)" in run.stdout
 
 
@@ -86,11 +99,11 @@ def test_skipped_steps_and_unanswered_rows_warn(check):
     Path("export/step_1/STABLE").touch()
     skipped, aside = (warning["message"] for warning in check("--batch", "export").json["warnings"])
     assert "Skipped 1 unfinished step" in skipped and "step_2" in skipped
-    assert aside == "5 of the 10 cases from --batch were set aside, not compared."
+    assert aside.startswith("Nothing can be said of 5 of the 10 batch cases")
 
 
 def test_a_recording_refuses_a_batch():
-    run = parity("check", "--batch", REAL / "healthy_bf16.npz")
+    run = checks.check("--batch", REAL / "healthy_bf16.npz")
     assert run.code == 2 and "cannot serve --batch" in run.json["error"]
 
 
@@ -106,7 +119,7 @@ def test_unusable_padding_is_zeroed_and_said():
     batch = read([ROW | {"trainer_logprobs": [-1.0, -2.0, None], "advantages": 0.5}])
     assert batch.cases[0].arrays["trainer_logprobs"].tolist() == [-1.0, -2.0, 0.0]
     assert batch.cases[0].arrays["advantages"].tolist() == [0.5] * 3
-    assert [text[:15] for text in batch.unchecked] == ["1 masked values"]
+    assert [(gap.message[:15], gap.severity) for gap in batch.gaps] == [("1 masked values", "note")]
 
 
 @pytest.mark.parametrize("names", [("old_log_probs", "rollout_log_probs"), ("log_prob", "old_log_prob")])
@@ -124,8 +137,9 @@ def test_each_file_in_a_folder_is_a_task_and_an_outcome_reward_goes_last():
     batch = read_batch(["tasks"], GRPO, names)
     arrays = {name: array.tolist() for name, array in batch.cases[0].arrays.items()}
     assert arrays["token_level_rewards"] == [[0, 2, 0], [3, 0, 0], [0, 0, 4]]
-    assert (arrays["task"], arrays["index"], batch.warnings) == ([0, 0, 1], [0, 0, 1], ())
-    assert "all of one task" in read_batch(["tasks/a.parquet"], GRPO, names).warnings[0]
+    assert (arrays["task"], arrays["index"], batch.gaps) == ([0, 0, 1], [0, 0, 1], [])
+    (gap,) = read_batch(["tasks/a.parquet"], GRPO, names).gaps
+    assert (gap.severity, "all of one task" in gap.message) == ("warning", True)
 
 
 @pytest.mark.parametrize(

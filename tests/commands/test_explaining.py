@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from parity_harness.mutation import mutations
-from support import ROOT, parity, upstreams
-from support.engine import spec
+from parity_harness.jobs.mutation import mutations
+from support import ROOT, upstreams
+from support.checks import assert_code, check, command, said, spec
 
 EXAMPLE = ROOT / "examples" / "prime_rl" / "my_loss.py"
 
@@ -29,8 +29,12 @@ def variant(*changes):
     return "mine.py:loss_fn"
 
 
+def findings(live, adapter):
+    return assert_code(command("check", *live, "--adapter", adapter), 1).json["findings"]
+
+
 def test_the_readme_shows_the_real_mismatch(live):
-    run = parity("check", *live, "--adapter", f"{EXAMPLE}:detached")
+    run = command("check", *live, "--adapter", f"{EXAMPLE}:detached")
 
     shown = (ROOT / "README.md").read_text().partition("\nMISMATCH")[2].partition("  Replay:")[0].splitlines()[1:]
     assert run.code == 1
@@ -41,23 +45,22 @@ def test_the_readme_shows_the_real_mismatch(live):
 
 def test_a_counterexample_fails_until_the_adapter_is_mended(live):
     adapter = variant(("* drift.exp())", "* drift.detach().exp())"))
-    (finding,) = parity("check", *live, "--adapter", adapter, "--seeds", 1).json["findings"]
+    (finding,) = check(*live, "--adapter", adapter).json["findings"]
 
     assert (finding["judgment"], finding["tokens"], finding["cause_kind"]) == ("gradient_accuracy", 1, "detach")
-    assert parity("replay", finding["counterexample"]).code == 1
+    assert command("replay", finding["counterexample"]).code == 1
     variant()
-    assert parity("replay", finding["counterexample"]).code == 0
+    assert command("replay", finding["counterexample"]).code == 0
 
 
-def test_two_faults_make_two_findings(engine, live):
+def test_two_faults_make_two_findings(live):
     Path("mine.py").write_text(
         EXAMPLE.read_text()
         .replace("terms = terms * inputs.loss_weights", "pass")
         .replace("inputs.inference_logprobs\n", "inputs.inference_logprobs\n    drift = drift.clamp(min=-40.0)\n")
     )
-    result = engine.check("mine.py:loss_fn", upstream_path=str(live[1]))
 
-    assert sorted(finding.cause.kind for finding in result.findings) == ["clamp", "weights"]
+    assert sorted(finding["cause_kind"] for finding in findings(live, "mine.py:loss_fn")) == ["clamp", "weights"]
 
 
 @pytest.mark.parametrize(
@@ -70,36 +73,36 @@ def test_two_faults_make_two_findings(engine, live):
         ("token_mean", "divided by the number of active tokens"),
     ],
 )
-def test_a_cause_gives_its_particulars(engine, live, name, words):
-    (finding,) = engine.check(spec("open_set", name), upstream_path=str(live[1])).findings
-    assert words in finding.cause.text
+def test_a_cause_gives_its_particulars(live, name, words):
+    (finding,) = findings(live, spec("open_set", name))
+    assert words in finding["cause"]
 
 
 def test_where_no_cause_fits_only_the_place_is_given(live):
-    run = parity("check", *live, "--adapter", spec("open_set", "epsilon_in_ratio"))
+    run = check(*live, "--adapter", spec("open_set", "epsilon_in_ratio"))
 
     assert run.json["findings"][0]["cause"] is None
     assert "Consistent with" not in run.stdout
     assert "The gradient differs at: log-ratio from" in run.stdout
 
 
-def test_the_edge_of_a_trust_region_is_located(engine, live):
+def test_the_edge_of_a_trust_region_is_located(live):
     adapter = variant(("moved <= high", "moved <= high + 1e-4"))
-    (finding,) = engine.check(adapter, upstream_path=str(live[1])).findings
+    (finding,) = findings(live, adapter)
 
-    assert "is dropped past 0.2001 (upstream: dropped past 0.2)" in finding.cause.text
+    assert "is dropped past 0.2001 (upstream: dropped past 0.2)" in finding["cause"]
 
 
 def test_a_decision_that_went_one_way_only_is_reported(live):
     adapter = variant(("    moved = ", "    assert not (inputs.inference_logprobs > 0).any()\n    moved = "))
-    run = parity("check", *live, "--adapter", adapter, "--seeds", 1)
+    run = check(*live, "--adapter", adapter)
 
     assert run.code == 0
-    assert re.search(r"seen both ways; one way only: gt at mine\.py:\d+ \(adapter\)", run.stdout)
+    assert re.search(r"Not checked: the other outcome of the comparison at mine\.py:\d+", run.stdout)
 
 
 def test_the_page_maps_the_disagreement_and_needs_nothing_else(live):
-    parity("check", *live, "--adapter", spec("open_set", "two_sided_region"), "--seeds", 1, "--html", "page.html")
+    check(*live, "--adapter", spec("open_set", "two_sided_region"), "--html", "page.html")
 
     page = Path("page.html").read_text()
     positive, negative = page.split("advantage -1")
@@ -126,7 +129,7 @@ def test_an_audit_lists_survivors_and_code_that_never_ran(live):
         )
     )
     before = Path("mine.py").read_bytes()
-    run = parity("audit", *live, "--target", "prime-rl:ce", "--adapter", "mine.py:nll", "--seeds", 1)
+    run = command("audit", *live, "--target", "prime-rl:ce", "--adapter", "mine.py:nll", "--seeds", 1)
 
     mutants = run.json["mutants"]
     assert run.code == 0
@@ -139,13 +142,13 @@ def test_an_audit_lists_survivors_and_code_that_never_ran(live):
 
 
 def test_an_audit_first_proves_the_adapter(live):
-    run = parity("audit", *live, "--adapter", f"{EXAMPLE}:detached", "--seeds", 1)
+    run = command("audit", *live, "--adapter", f"{EXAMPLE}:detached", "--seeds", 1)
 
     assert (run.code, run.json["mutants"]) == (1, {"total": 0, "killed": 0})
 
 
 def test_the_bundled_adapter_leaves_only_equivalent_survivors(live):
-    mutants = parity("audit", *live).json["mutants"]
+    mutants = command("audit", *live).json["mutants"]
 
     assert mutants["total"] >= 50
     for change in (mutant["change"] for mutant in mutants["survivors"]):
@@ -164,13 +167,13 @@ def test_each_mutation_changes_one_place_and_compiles():
 
 def test_a_channel_that_is_on_by_default_is_a_warning(live):
     adapter = variant(("    kl_tau: float = 1e-3,\n", "    kl_tau: float = 1e-3,\n    alpha_sdpo: float = 0.1,\n"))
-    run = parity("check", *live, "--adapter", adapter, "--seeds", 1)
+    run = check(*live, "--adapter", adapter)
 
     assert run.code == 0
     assert "alpha_sdpo is 0.1 by default" in run.json["warnings"][0]["message"]
 
 
-def test_a_scripted_adapter_may_do_float32_arithmetic(engine, live):
+def test_a_scripted_adapter_may_do_float32_arithmetic(live):
     scripted = (
         "@torch.jit.script\ndef _scaled(kept: torch.Tensor, tau: float):\n    return kept * tau\n\n\ndef loss_fn("
     )
@@ -178,12 +181,12 @@ def test_a_scripted_adapter_may_do_float32_arithmetic(engine, live):
         ("def loss_fn(", scripted),
         ("kept * (adv_tau * inputs.advantages)", "_scaled(kept, adv_tau) * inputs.advantages"),
     )
-    result = engine.check(adapter, upstream_path=str(live[1]), seeds=2)
+    run = assert_code(check(*live, "--adapter", adapter, "--seeds", 2), 0)
 
-    assert (result.findings, result.provenance.cast_down) == ((), True)
+    assert "float32" in [gap["kind"] for gap in run.json["gaps"]]
 
 
-def test_an_adapter_that_edits_its_config_fails(engine, live):
+def test_an_adapter_that_edits_its_config_fails(live):
     Path("mine.py").write_text(
         EXAMPLE.read_text()
         + "def annealed(inputs, loss_config):\n"
@@ -191,12 +194,12 @@ def test_an_adapter_that_edits_its_config_fails(engine, live):
         + "    loss_config.kl_tau *= 0.5\n"
         + "    return result\n"
     )
-    (finding,) = engine.check("mine.py:annealed", upstream_path=str(live[1]), seeds=1).findings
+    (finding,) = check(*live, "--adapter", "mine.py:annealed").json["findings"]
 
-    assert "changes config.kl_tau" in finding.message
+    assert "changes config.kl_tau" in finding["message"]
 
 
-def test_a_chunked_softmax_must_rescale(engine, live):
+def test_a_chunked_softmax_must_rescale(live):
     Path("mine.py").write_text(
         "def logprobs(logits, index):\n"
         "    logits = logits.double()\n"
@@ -204,24 +207,21 @@ def test_a_chunked_softmax_must_rescale(engine, live):
         "    total = sum((part - top[..., None]).exp().sum(-1) for top, part in parts)\n"
         "    return logits.gather(-1, index[..., None])[..., 0] - total.log() - logits.amax(-1)\n"
     )
-    settings = {"upstream_path": str(live[1]), "target": "prime-rl:logprobs", "seeds": 1}
-    regimes = engine.check("mine.py:logprobs", **settings).regimes
+    regimes = check(*live, "--target", "prime-rl:logprobs", "--adapter", "mine.py:logprobs").json["regimes"]
 
-    assert [name for name, count in regimes.items() if count.matched < count.run] == ["long"]
+    assert [name for name, count in regimes.items() if count["matched"] < count["run"]] == ["long"]
 
 
-def test_a_verl_loss_that_ignores_the_global_batch_is_warned(engine, verl_wheels):
+def test_a_verl_loss_that_ignores_the_global_batch_fails(verl_wheels):
     Path("mine.py").write_text(
         "from verl.trainer.ppo.core_algos import agg_loss\n"
         "def gpg(log_prob, advantages, response_mask, loss_agg_mode):\n"
         "    terms = (-log_prob * advantages).masked_fill(~response_mask, 0)\n"
         "    return agg_loss(terms, response_mask, loss_agg_mode), {}\n"
     )
-    result = engine.check("mine.py:gpg", upstream_path=str(verl_wheels["0.9.1"]), target="verl:loss/gpg", seeds=1)
-    with_config = Path("mine.py").read_text().replace("loss_agg_mode):", "loss_agg_mode, config):")
-    Path("mine.py").write_text(with_config)
-    warned = engine.check("mine.py:gpg", upstream_path=str(verl_wheels["0.9.1"]), target="verl:loss/gpg", seeds=1)
+    args = ("--upstream-path", verl_wheels["0.9.1"], "--target", "verl:loss/gpg", "--adapter", "mine.py:gpg")
+    without_config = check(*args)
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("loss_agg_mode):", "loss_agg_mode, config):"))
 
-    assert not result.findings and not warned.findings
-    assert any("global_batch_info" in text for text in result.unchecked)
-    assert any("global_batch_info" in text for text in warned.warnings)
+    assert "global_batch_info" in said(without_config, "warnings") + said(without_config, "findings")
+    assert "global_batch_info" in assert_code(check(*args), 1).stdout

@@ -1,19 +1,27 @@
-"""Upstream passes against itself, for every target and dtype, with nothing excused."""
+"""Upstream passes against itself, for every target and dtype, with no excuse but a token at a threshold."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
-from parity_cli.checking.requests import open_live
-from parity_cli.contract import load_contract
+from parity_cli import load_contract
+from parity_cli.checking.functions import open_target
 from parity_cli.settings import Settings
+from parity_cli.worker import start_worker
+from parity_harness.judge.comparison import Comparison
+from parity_harness.judge.outcome import Outcome
 from parity_harness.model.dtypes import FORMATS
-from parity_harness.judge import bounds, judge
-from parity_harness.reference.live import LiveReference
-from parity_harness.rules import Rules
+from parity_harness.model.function import Binding
+from parity_harness.model.request import Runtime
+from parity_harness.model.rules import Rules
+from parity_harness.problems import problem_of
+from parity_harness.sides.forked import ForkedSide
 from support import upstreams
+from support.checks import shared_worker
+
+pytestmark = pytest.mark.slow
 
 PRIME_RL = ["default", "ipo", "ref_kl", "ce", "logprobs"]
 VERL = [
@@ -25,30 +33,34 @@ VERL = [
 
 def outside_the_allowance(settings, seeds=1):
     """Return the cases on which upstream, in their own dtype and away from its thresholds, leaves the allowance."""
-    reference = LiveReference(open_live(settings, None), torch.device("cpu"))
-    target, outside, compared = reference.side.target, [], 0
-    rules = Rules.of(load_contract(), target.op_class, ["float16"], None)
-    for case in (case for seed in range(seeds) for case in target.seeded_cases(seed, list(FORMATS))):
-        native, expectation = reference.native(case), reference.expect(case)
-        precise = expectation.observation
-        if native.trouble or precise.trouble:
-            continue
-        compared += 1
+    outside, compared = [], 0
+    with against_itself(settings) as itself, np.errstate(all="ignore"):
+        side = itself.reference
+        for case in (case for seed in range(seeds) for case in itself.problem.seeded_cases(seed, list(FORMATS))):
+            native, expectation = replace(side.observe(case), edited=()), side.expect(case)
+            if native.trouble or expectation.observation.trouble:
+                continue
+            compared += 1
 
-        def holds(known, case=case, native=native, precise=precise):
-            limits = bounds(rules.pair(case.dtype), case.dtype, known, (precise, precise))
-            return judge(replace(native, edited=()), limits, target.ignored(case, precise.value)).kind is None
+            def holds(known, case=case, native=native):
+                return itself.judgment(Outcome(case, None, native, known), native, native).kind is None
 
-        if not holds(expectation) and not holds(reference.refine(case, expectation)):
-            outside += [] if reference.edges(case, rules.edge_eps, case.dtype).any() else [(case.regime, case.dtype)]
+            if holds(expectation) or holds(side.refine(case, expectation)):
+                continue
+            if not side.near_thresholds(case, itself.rules.edge_eps, case.dtype).any():
+                outside.append((case.regime, case.dtype))
     assert compared > 20 * seeds
     return outside
 
 
-@pytest.fixture(autouse=True)
-def quiet_numpy():
-    with np.errstate(all="ignore"):
-        yield
+@contextmanager
+def against_itself(settings):
+    function, contract = open_target(settings, None), load_contract()
+    problem = problem_of(function.interface)
+    rules = Rules.of(contract, problem.op_class, ["float16"], None)
+    with shared_worker(), start_worker(None) as worker, ForkedSide(worker, function, Runtime(), "upstream") as side:
+        side.bind(Binding.alone(function.interface))
+        yield Comparison(problem, rules, contract.gaps, side, side, function.interface)
 
 
 @pytest.mark.parametrize("name", PRIME_RL)

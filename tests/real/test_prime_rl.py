@@ -8,17 +8,19 @@ from types import ModuleType
 
 import numpy as np
 import pytest
-import torch
 
-from parity_cli.checking.requests import as_live
+from parity_cli.checking.functions import target_in
+from parity_cli.drift.states import Span, stretches
 from parity_cli.stored.recordings import SHIPPED, read_recording
-from parity_cli.upstream import Upstream, open_repository, open_upstream
-from parity_harness.model.function import Origin
-from parity_harness.sides.upstream import load_upstream
+from parity_cli.upstream import open_repository, open_upstream
+from parity_cli.worker import start_worker
+from parity_harness.jobs.recordings import try_alone
+from parity_harness.model.request import Runtime
 from parity_harness.trainers.prime_rl_source import PRIME_RL
-from parity_stubs.tree import Tree
 from support import ROOT
-from support.checks import assert_code, assert_error, check, command
+from support.checks import assert_code, assert_error, check, command, shared_worker
+
+pytestmark = pytest.mark.slow
 
 FIRST, LAST = "f870f3cbd", "559b44772"  # the first commit with default_loss_fn, and the newest that was measured
 
@@ -51,25 +53,20 @@ def test_a_detached_ratio_fails_live_and_recorded(at):
 
 
 def test_the_default_loss_loads_at_every_first_parent_commit(prime_rl_clone):
-    tried = set()
     with open_repository(PRIME_RL, str(prime_rl_clone)) as repository:
-        commits = repository.objects.log(LAST, f"^{FIRST}~1")
-        for commit in commits:
-            tree = Tree(repository.objects.files(commit.sha), PRIME_RL.package)
-            live = as_live(Upstream(Origin("prime-rl", "git", "", None, commit.sha), tree), "prime-rl:default")
-            side, package = load_upstream(live, torch.device("cpu"))
-            if (files := tuple(package.hashes.values())) not in tried:
-                tried.add(files)
-                cases = itertools.islice(side.target.seeded_cases(0, ["float32"]), 3)
-                assert [side.observe(case).trouble for case in cases] == [None] * 3, commit
-    assert len(commits) == 825
+        found = stretches(repository, Span(FIRST, LAST), "prime-rl:default", lambda *progress: None)
+    assert sum(len(stretch.commits) for stretch in found) == 825
+    assert [stretch.state for stretch in found if isinstance(stretch.state, str)] == []
+    with shared_worker(), start_worker(None) as worker:
+        for stretch in found:
+            assert "trainer_logprobs" in try_alone(worker, stretch.state, Runtime()).names
 
 
 @pytest.mark.parametrize("rev", ["v0.4.0", "v0.5.0", "v0.6.0", "v0.8.0", "bb23623d6"])
 def test_the_options_are_those_of_the_real_class(prime_rl_clone, rev, monkeypatch):
-    live = as_live(open_upstream(PRIME_RL, repo=str(prime_rl_clone), rev=rev), "prime-rl:default")
+    live = target_in(open_upstream(PRIME_RL, repo=str(prime_rl_clone), rev=rev), "prime-rl:default")
     module, _, name = live.interface.config.partition(":")
-    (node,) = (node for node in ast.parse(live.tree.find(module).text).body if getattr(node, "name", "") == name)
+    (node,) = (node for node in ast.parse(live.upstream.find(module).text).body if getattr(node, "name", "") == name)
     real = ModuleType("real_config")
     monkeypatch.setitem(sys.modules, real.__name__, real)
     exec(f"from typing import *\nfrom pydantic import *\nBaseConfig = BaseModel\n{ast.unparse(node)}", vars(real))
@@ -84,7 +81,7 @@ def test_the_shipped_recording_is_current(at):
     """If this fails after a change to the sweep, run scripts/regenerate_recording."""
     assert_code(command("record", *at("v0.8.0"), "--output", "fresh.parity"), 0)
     shipped, fresh = read_recording(SHIPPED), read_recording(Path("fresh.parity"))
-    for part in ("origin", "interface", "seeds", "dtypes", "hashes", "narrows"):
+    for part in ("origin", "interface", "seeds", "dtypes", "hashes", "uses_float32", "left_out"):
         assert getattr(shipped, part) == getattr(fresh, part)
     assert len(shipped.answers) == len(fresh.answers)
     for old, new in zip(shipped.answers, fresh.answers, strict=True):
@@ -95,8 +92,12 @@ def test_the_shipped_recording_is_current(at):
         assert old.expectation.floor == pytest.approx(new.expectation.floor)
         was, now = old.expectation.observation, new.expectation.observation
         assert was.trouble == now.trouble
-        for part in () if was.trouble or old.case.probe else ("value", "gradient"):
-            scale = getattr(new.expectation, f"{part}_scale")
-            np.testing.assert_allclose(getattr(old.expectation, f"{part}_scale"), scale, rtol=0.01)
-            allowance = (2 + new.expectation.terms / 2 * (part == "value")) * np.finfo(float).eps * scale
-            assert (np.abs(getattr(was, part) - getattr(now, part)) <= allowance).all()
+        if was.trouble or old.case.probe:
+            continue
+        before, after, eps = old.expectation, new.expectation, np.finfo(float).eps
+        np.testing.assert_allclose(before.value_scale, after.value_scale, rtol=0.01)
+        assert np.abs(was.value - now.value) <= (2 + after.terms / 2) * eps * after.value_scale
+        assert was.gradients.keys() == now.gradients.keys() == {"trainer_logprobs"}
+        for name, scale in after.gradient_scales.items():
+            np.testing.assert_allclose(before.gradient_scales[name], scale, rtol=0.01)
+            assert (np.abs(was.gradients[name] - now.gradients[name]) <= 2 * eps * scale).all()

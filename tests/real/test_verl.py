@@ -8,8 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, parity
+from support import ROOT
+from support.checks import command
 from support.dumps import write
+
+pytestmark = pytest.mark.slow
 
 ADAPTERS = ROOT / "tests/adapters/verl_targets.py"
 PAGE = (ROOT / "docs/verl.md").read_text()
@@ -20,7 +23,7 @@ REINFORCE = ("--target", "verl:reinforce_plus_plus")
 
 @pytest.fixture
 def check(verl_wheels):
-    return lambda *args: parity("check", "--upstream-path", verl_wheels["0.9.1"], "--seeds", 1, *args)
+    return lambda *args: command("check", "--upstream-path", verl_wheels["0.9.1"], "--seeds", 1, *args)
 
 
 @pytest.fixture
@@ -37,20 +40,20 @@ def project(verl_wheels):
         )
 
 
-def documented(command):
-    words = shlex.split(command, comments=True)[1:]
-    return parity(*words, *(["--seeds", 2] if words[0] != "targets" else []))
+def documented(line):
+    words = shlex.split(line, comments=True)[1:]
+    return command(*words, *(["--seeds", 2] if words[0] != "targets" else []))
 
 
 def checkable(run):
     return {target["name"].removeprefix("verl:") for target in run.json["targets"] if target["checkable"]}
 
 
-@pytest.mark.parametrize("command", COMMANDS, ids=range(len(COMMANDS)))
-def test_the_documented_commands(project, command):
-    run = documented(command)
-    assert (run.code, run.json["warnings"]) == (int("exits 1" in command), [])
-    assert ("--batch" in command) == ("batch" in run.json.get("regimes", {}))
+@pytest.mark.parametrize("line", COMMANDS, ids=range(len(COMMANDS)))
+def test_the_documented_commands(project, line):
+    run = documented(line)
+    assert (run.code, run.json["warnings"]) == (int("exits 1" in line), [])
+    assert ("--batch" in line) == ("batch" in run.json.get("regimes", {}))
     if "targets" in run.json:
         assert (len(checkable(run)), len(run.json["targets"])) == (24, 26)
         assert {"loss/gpg", "adv/gpg"} <= checkable(run) and "draws random numbers" in run.stdout
@@ -62,21 +65,21 @@ def test_the_documented_fault_shrinks_and_replays_until_it_is_mended(project):
     file.write_text(right.replace(*re.search(r"replace `(.*?)` with `(.*?)`", PAGE).groups()))
     finding = documented(COMMANDS[1]).json["findings"][0]
     assert finding["tokens"] == 1
-    replayed = parity("replay", finding["counterexample"])
+    replayed = command("replay", finding["counterexample"])
     assert replayed.code == 1 and "a recording of verl verl-0.9.1" in replayed.stdout
     file.write_text(right)
-    assert parity("replay", finding["counterexample"]).code == 0
+    assert command("replay", finding["counterexample"]).code == 0
 
 
 @pytest.mark.parametrize("version", ["0.4.0", "0.8.0", "0.9.0"])
 def test_each_wheel_offers_the_main_targets(verl_wheels, version):
-    assert {"vanilla", *ESTIMATORS} <= checkable(parity("targets", "--upstream-path", verl_wheels[version]))
+    assert {"vanilla", *ESTIMATORS} <= checkable(command("targets", "--upstream-path", verl_wheels[version]))
 
 
 @pytest.mark.parametrize("tag", ["v0.4.1", "v0.5.0", "v0.6.1", "v0.7.0"])
 def test_each_tag_offers_the_main_targets(verl_clone, tag):
     assert {"vanilla", *ESTIMATORS} <= checkable(
-        parity("targets", "--upstream-repo", verl_clone, "--upstream-rev", tag)
+        command("targets", "--upstream-repo", verl_clone, "--upstream-rev", tag)
     )
 
 
@@ -102,13 +105,13 @@ def test_bad_usage(check, args, said):
 
 def test_a_recording_of_a_per_task_target_tells_adapters_apart(verl_wheels):
     source = ("--upstream-path", verl_wheels["0.9.1"], "--seeds", 1)
-    assert parity("record", *REINFORCE, "--per-task", *source, "--output", "tasks.parity").code == 0
+    assert command("record", *REINFORCE, "--per-task", *source, "--output", "tasks.parity").code == 0
     right, wrong = (
-        parity("check", "--recording", "tasks.parity", "--adapter", f"{ADAPTERS}:{name}")
+        command("check", "--recording", "tasks.parity", "--adapter", f"{ADAPTERS}:{name}")
         for name in ("tasks_whitened_apart", "tasks_biased_variance")
     )
     assert (right.code, wrong.code) == (0, 1)
-    assert parity("replay", wrong.json["findings"][0]["counterexample"]).code == 1
+    assert command("replay", wrong.json["findings"][0]["counterexample"]).code == 1
 
 
 def test_an_adapter_may_use_verls_helpers(check):
@@ -127,25 +130,25 @@ def test_an_adapter_may_use_verls_helpers(check):
 
 
 def test_reinforce_is_the_same_in_the_last_two_wheels(verl_wheels):
-    run = parity("diff", verl_wheels["0.9.0"], verl_wheels["0.9.1"], *REINFORCE, "--seeds", 2)
+    run = command("diff", verl_wheels["0.9.0"], verl_wheels["0.9.1"], *REINFORCE, "--seeds", 2)
     assert (run.code, run.json["changes"]) == (0, [])
 
 
 def test_gae_learnt_to_skip_masked_tokens(verl_clone):
-    run = parity("diff", "11ee5125d", "033286685", "--target", "verl:gae", "--upstream-repo", verl_clone, "--seeds", 1)
+    run = command("diff", "11ee5125d", "033286685", "--target", "verl:gae", "--upstream-repo", verl_clone, "--seeds", 1)
     assert run.code == 1 and "response_mask" in run.stdout.partition("Smallest case")[2].splitlines()[0]
 
 
 def test_nan_on_padding_is_a_change_of_hazard(verl_clone):
     revisions = ("891c87382", "5cbad8379", "--upstream-repo", verl_clone)
-    run = parity("diff", *revisions, "--target", "verl:vanilla", "--seeds", 1)
+    run = command("diff", *revisions, "--target", "verl:vanilla", "--seeds", 1)
     assert (run.code, {change["kind"] for change in run.json["changes"]}) == (0, {"hazard"})
     assert "NaN -> finite (given NaN on padding" in run.json["warnings"][0]["message"]
 
 
 def test_history_finds_a_change_that_needs_an_empty_row_and_one_mode(verl_clone):
     span = ("21271aabb..a7f58cd4b", "--upstream-repo", verl_clone)
-    run = parity("history", *span, "--target", "verl:vanilla", "--seeds", 1)
+    run = command("history", *span, "--target", "verl:vanilla", "--seeds", 1)
     (change,), (other,) = run.json["changes"], run.json["other_changes"]
     assert change["commit"].startswith("4424616d7")
     assert "Hazard changed: NaN -> finite (given a row with no active token)" in change["what"]

@@ -11,13 +11,16 @@ import os
 import runpy
 import tempfile
 import time
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from unittest import mock
 
 from parity_cli import worker
+from parity_cli.checking.sides import open_sides
 from parity_cli.main import cli
+from parity_cli.settings import Settings
 from parity_cli.worker import Worker
+from parity_harness.jobs.pairs import open_pair
 from support import ROOT, Run
 
 _IMPORTS = "import torch\nfrom prime_rl.trainer.rl.loss import LossInputs, LossOutputs\n"
@@ -99,6 +102,13 @@ def said(run, key):
 
 def kinds(run):
     return [finding["kind"] for finding in run.json["findings"]]
+
+
+@contextmanager
+def pair(**settings):
+    """Yield the two sides that `check` would load for these settings, for a test that picks its own cases."""
+    with open_sides(Settings(**settings), None) as sides, open_pair(_Loan(), sides) as opened:
+        yield opened
 
 
 def shared_worker():
