@@ -37,9 +37,9 @@ def _of_whole_cases(evidence: Evidence) -> Iterator[tuple[Waiver, ...]]:
     interface = evidence.interface
     yield (Waiver("active_tokens", "", high=0),)
     yield (Waiver("group_size", "", high=1),)
-    for option in interface.options:
+    for option in (option for option in interface.options if option.kind in ("choice", "bool")):
         failing = tuple(dict.fromkeys(interface.values(outcome.case).get(option.name) for outcome in evidence.failing))
-        if option.kind in ("choice", "bool") and None not in failing:
+        if None not in failing:
             agreeing = {interface.values(outcome.case).get(option.name) for outcome in evidence.matches}
             if len(failing) == 1 and agreeing - set(failing):
                 yield (Waiver(option.name, "", values=failing),)
