@@ -48,7 +48,7 @@ def wheel_of(upstream, extra=()):
 )
 def test_each_layout_is_cloned_and_checked(tmp_path, layout, code):
     upstream = upstreams.prime_rl(tmp_path / "upstream", layout)
-    run = assert_code(check(*live(upstream, layout)), code)
+    run = assert_code(check(*live(upstream, layout), "-v"), code)
     assert (run.json["upstream"]["source"], run.json["upstream"]["commit"]) == ("git", upstream.head)
     assert upstream.head in run.stdout
     assert any(path.endswith(upstream.config) for path in run.json["provenance"]["files"]["upstream"])
@@ -118,7 +118,7 @@ def test_two_urls_of_one_name_share_nothing(tmp_path):
 def test_a_revision_is_what_was_committed_and_a_path_is_what_is_there(upstream):
     upstream.write(upstream.loss, upstream.read(upstream.loss).replace("drift**2", "drift.abs()"))
     assert_code(check("--upstream-repo", upstream.path), 0)
-    run = assert_code(check("--upstream-path", upstream.path), 1)
+    run = assert_code(check("--upstream-path", upstream.path, "-v"), 1)
     assert (run.json["upstream"]["source"], run.json["upstream"]["commit"]) == ("path", None)
     assert "as it is there" in run.stdout
 
@@ -254,7 +254,7 @@ def test_only_a_git_source_needs_git(upstream, tmp_path):
 
 def test_syntax_that_this_python_lacks_is_named(upstream):
     upstream.break_loss()
-    assert_error(check(*live(upstream)), "cannot parse upstream's", "--python")
+    assert_error(check(*live(upstream)), f"cannot parse {upstream.loss}", "--python")
 
 
 def test_a_wheel_is_read_as_it_is(upstream):

@@ -78,7 +78,9 @@ class PrimeLoss(Convention):
         members = {name for name in usage_of(callee, first).members if names.role_of(name)}
         record = _annotated_record(callee, first)
         members |= set(record_defaults(record)) if record else set()
-        if names.role_of(first) or first in context.function.roles or (members and "trainer_logprobs" not in members):
+        known = context.target.parameters if context.target else ()
+        is_another_record = "trainer_logprobs" not in members and not members.issubset(known)
+        if names.role_of(first) or first in context.function.roles or is_another_record:
             return False
         return not any(
             names.role_of(name) or name in context.function.roles for name in others if name in callee.required
