@@ -2,6 +2,11 @@
 
 parity check --target verl:reinforce_plus_plus --per-task \
     --adapter examples/verl/per_task_reinforce.py:per_task_reinforce --upstream-path verl-0.9.1-py3-none-any.whl
+
+verl passes an estimator no `task`. To train with this one, register it with `register_adv_est`, and add a line where
+`compute_advantage` fills `adv_kwargs`, in verl/trainer/ppo/ray_trainer.py:
+
+    adv_kwargs["task"] = data.non_tensor_batch["data_source"]
 """
 
 from __future__ import annotations
@@ -30,6 +35,7 @@ def per_task_reinforce(
     response_mask: Int[Tensor, "batch seq"],
     task: Shaped[np.ndarray, " batch"],
     config: AlgorithmConfig,
+    **unused: object,
 ) -> tuple[Float[Tensor, "batch seq"], Float[Tensor, "batch seq"]]:
     """Return the advantages and the discounted returns, both 0 at masked tokens (arXiv:2501.03262).
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 
 if TYPE_CHECKING:
-    from jaxtyping import Bool, Float, Int
+    from jaxtyping import Bool, Float
     from torch import Tensor
 
 LOG_RATIO_LIMIT = 20.0  # verl's bound, which keeps the ratio finite in float32
@@ -32,7 +32,7 @@ def ppo_loss(
     old_log_prob: Float[Tensor, "batch seq"],
     log_prob: Float[Tensor, "batch seq"],
     advantages: Float[Tensor, "batch seq"],
-    response_mask: Int[Tensor, "batch seq"],
+    response_mask: Bool[Tensor, "batch seq"],
     loss_agg_mode: str = "token-mean",
     config: ActorConfig | None = None,
     rollout_is_weights: Float[Tensor, "batch seq"] | None = None,

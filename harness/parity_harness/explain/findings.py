@@ -82,6 +82,7 @@ class Explainer:
 
     def _explain(self, failures: Sequence[Outcome]) -> Iterator[Finding]:
         sampler = Sampler(self.comparison, self.pinned)
+        shown: list[Case] = []
         for number in range(_ROUNDS):
             sample = sampler.sample(failures, certain=number == 0)
             if not sample:
@@ -93,6 +94,9 @@ class Explainer:
             smallest = self._shrunk(first)
             confirmed = on_fresh_candidate(self.comparison, History(), smallest.case, smallest.invariance)
             smallest = confirmed if confirmed.status == "fail" else first
+            if any(smallest.case.is_same_as(case) for case in shown):  # the rest had the same cause after all
+                return
+            shown.append(smallest.case)
             evidence = Evidence(self.comparison, smallest, others, self._matches(), self.names, self.own_defaults)
             alike = failures
             cause, evidence, failures = self._cause(sampler, evidence, failures)

@@ -25,7 +25,7 @@ def confining_waivers(evidence: Evidence, failures: Sequence[Outcome]) -> tuple[
     comparison = evidence.comparison
     if evidence.smallest.judgment.kind in ("edits", "shape") or len(evidence.failures) < 2:
         return ()
-    for waivers in (*_of_whole_cases(evidence), *_of_tokens(evidence, failures)):
+    for waivers in (*_of_whole_cases(evidence, failures), *_of_tokens(evidence, failures)):
         waived = replace(comparison, waivers=(*comparison.waivers, *waivers))
         touches_all = all(any(covered(w, comparison.problem, o.case).any() for w in waivers) for o in evidence.failing)
         if touches_all and all(waived.decide(outcome).status != "fail" for outcome in evidence.failing):
@@ -33,16 +33,17 @@ def confining_waivers(evidence: Evidence, failures: Sequence[Outcome]) -> tuple[
     return ()
 
 
-def _of_whole_cases(evidence: Evidence) -> Iterator[tuple[Waiver, ...]]:
+def _of_whole_cases(evidence: Evidence, failures: Sequence[Outcome]) -> Iterator[tuple[Waiver, ...]]:
     interface = evidence.interface
     yield (Waiver("active_tokens", "", high=0),)
     yield (Waiver("group_size", "", high=1),)
-    for option in (option for option in interface.options if option.kind in ("choice", "bool")):
-        failing = tuple(dict.fromkeys(interface.values(outcome.case).get(option.name) for outcome in evidence.failing))
-        if None not in failing:
-            agreeing = {interface.values(outcome.case).get(option.name) for outcome in evidence.matches}
-            if len(failing) == 1 and agreeing - set(failing):
-                yield (Waiver(option.name, "", values=failing),)
+    for option in interface.options:
+        if option.kind not in ("choice", "bool"):
+            continue
+        failing = {interface.values(outcome.case).get(option.name) for outcome in (*evidence.failing, *failures)}
+        agreeing = {interface.values(outcome.case).get(option.name) for outcome in evidence.matches}
+        if len(failing) == 1 and None not in failing and agreeing - failing:
+            yield (Waiver(option.name, "", values=tuple(failing)),)
 
 
 def _of_tokens(evidence: Evidence, failures: Sequence[Outcome]) -> Iterator[tuple[Waiver, ...]]:

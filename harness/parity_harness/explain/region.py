@@ -16,6 +16,7 @@ from parity_harness.model.result import Cause
 # An edge is found by scanning this many points, and then again between the last two, so many times.
 _POINTS = 65
 _ROUNDS = 4
+_PRECISION = 1e-6
 
 
 def trust_region(evidence: Evidence) -> Cause | None:
@@ -52,9 +53,11 @@ def trust_region(evidence: Evidence) -> Cause | None:
         return None
     if new == old and not scan.differs(new + np.array([-1e-3, 1e-3]), sign).all():
         return Cause("region", "a trust region whose edge is inclusive (>= for >): a token exactly on it is dropped")
+    change = math.exp(new) - math.exp(old)
+    nearer, farther = sorted(scan.edges(sign, rises=change > 0))
+    if not nearer - _PRECISION <= abs(change) <= farther + _PRECISION or _past(nearer) == _past(farther):
+        return None  # the printed token does not lie between the two edges, so they do not account for it
     differences = scan.describe(sign)
-    if not differences:  # the edges are where the reference has them, so they do not account for the printed case
-        return None
     differences += ["the other sign differs too"] if scan.describe(-sign) else []
     return Cause(
         "region", f"a different trust region: at old probability {math.exp(old):.4g}, " + "; ".join(differences)
@@ -71,7 +74,9 @@ def _limits(evidence: Evidence) -> list[str]:
 
 
 def _past(change: float) -> str:
-    return f"dropped past {abs(change):.6f}".rstrip("0").rstrip(".")
+    if math.isinf(change):
+        return "never dropped"
+    return f"dropped past {change:.6f}".rstrip("0").rstrip(".")
 
 
 class _Scan:
@@ -92,8 +97,8 @@ class _Scan:
 
     def describe(self, advantage: float) -> list[str]:
         parts = []
-        for end, verb in ((1.0, "rises"), (1e-6 * math.exp(self.token[self.roles["old"].name]), "falls")):
-            theirs, ours = (self._edge(side, advantage, end) for side in self.sides)
+        for verb in ("rises", "falls"):
+            theirs, ours = map(_past, self.edges(advantage, rises=verb == "rises"))
             if ours != theirs:
                 parts.append(
                     f"with a {'positive' if advantage > 0 else 'negative'} advantage, a token whose probability {verb} "
@@ -101,15 +106,20 @@ class _Scan:
                 )
         return parts
 
-    def _edge(self, side: Callable[[Case], Observation], advantage: float, end: float) -> str:
+    def edges(self, advantage: float, *, rises: bool) -> list[float]:
+        """Return how far the probability may move before the reference drops the token, and the candidate."""
+        end = 1.0 if rises else 1e-6 * math.exp(self.token[self.roles["old"].name])
+        return [self._edge(side, advantage, end) for side in self.sides]
+
+    def _edge(self, side: Callable[[Case], Observation], advantage: float, end: float) -> float:
         start = low = math.exp(self.token[self.roles["old"].name])
         for _ in range(_ROUNDS):
             points = np.linspace(low, end, _POINTS)
             dropped = np.flatnonzero(~self._keeps(side, np.log(points), advantage)[1:])
             if not len(dropped):
-                return "never dropped" if low == start else _past(end - start)
+                return math.inf if low == start else abs(end - start)
             low, end = points[dropped[0]], points[dropped[0] + 1]
-        return _past(end - start)
+        return abs(end - start)
 
     def _keeps(self, side: Callable[[Case], Observation], logprobs: Array, advantage: float) -> Array:
         """A token is kept if its advantage makes a difference to its gradient."""

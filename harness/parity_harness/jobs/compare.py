@@ -11,6 +11,7 @@ from parity_harness.explain import wording
 from parity_harness.explain.disagreement_map import draw_map
 from parity_harness.jobs.pairs import Pair, Sides, invariances_of, open_pair
 from parity_harness.jobs.recordings import Playback
+from parity_harness.judge.allowance import metric_differs
 from parity_harness.judge.coverage import gaps_of
 from parity_harness.judge.outcome import Outcome
 from parity_harness.model.case import Case, Note
@@ -119,12 +120,24 @@ class Check:
         """NaN is no valid input, so a difference there never fails."""
         names = self.pair.sides.names
         for probe in self.tally.probes:
-            if probe.status == "fail" and probe.case.has_nan and (probe.observed.trouble or not self.tally.failures):
-                how = "does not" if probe.observed.trouble else "gives another result"
-                start = f"{wording.sentence_start(names.reference)} stays finite on {probe.case.probe}"
-                if probe.observed.trouble or probe.judgment.share > 1e3:
-                    yield f"{start}, and {names.candidate} {how}. Such a batch would spoil a step."
-                    return
+            if probe.status != "fail" or not probe.case.has_nan:
+                continue
+            if probe.observed.trouble:
+                how = "does not"
+            elif not self.tally.failures and self._value_differs(probe):
+                how = "gives another result"
+            else:
+                continue
+            start = f"{wording.sentence_start(names.reference)} stays finite on {probe.case.probe}"
+            yield f"{start}, and {names.candidate} {how}. Such a batch would spoil a step."
+            return
+
+    def _value_differs(self, probe: Outcome) -> bool:
+        """NaN leaves no estimate of rounding, so the loose tolerance of the metrics serves."""
+        ours, theirs = probe.observed.value, probe.expectation.observation.value
+        assert ours is not None and theirs is not None
+        is_wrong = "value" in probe.judgment.parts
+        return is_wrong and metric_differs(ours, theirs, self.pair.comparison.rules.metrics)
 
     def _gaps(self, result: Compared, *, is_whole: bool) -> Iterator[Gap]:
         pair = self.pair

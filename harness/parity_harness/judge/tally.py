@@ -142,7 +142,10 @@ class Tally:
             self.reference_is_zero = not any(part.any() for part in (expected.value, *expected.gradients.values()))
         difference = outcome.judgment.difference
         self.max_abs_diff_any = max(self.max_abs_diff_any, difference)
-        if case.dtype == "float32" and difference > self.max_abs_diff:
+        # Whitening nearly equal rewards makes much of any rounding, in the reference too.
+        is_amplified = self.problem.amplifies_rounding and case.regime not in self.problem.usual_regimes
+        is_telling = case.dtype == "float32" and not (is_amplified and outcome.status == "match")
+        if is_telling and difference > self.max_abs_diff:
             is_moderate = np.abs(expected.value).max() <= _HEADLINE_LIMIT
             self.max_abs_diff = difference if is_moderate else self.max_abs_diff
         for note in observed.notes:

@@ -53,6 +53,11 @@ class Case:
     def has_nan(self) -> bool:
         return any(array.dtype.kind == "f" and np.isnan(array).any() for array in self.arrays.values())
 
+    def is_same_as(self, other: Case) -> bool:
+        if (self.options, self.totals, self.arrays.keys()) != (other.options, other.totals, other.arrays.keys()):
+            return False
+        return all(np.array_equal(array, other.arrays[name]) for name, array in self.arrays.items())
+
     def with_array(self, name: str, array: Array | None) -> Case:
         """Return the case with one input changed, or absent."""
         arrays = {key: value for key, value in self.arrays.items() if key != name}

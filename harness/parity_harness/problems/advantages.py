@@ -46,6 +46,7 @@ _SIZES = ((2, 2), (4, 5), (9, 12))
 _LONG = ((3, 257), (130, 3), (2, 1025))
 # Rows, tokens and the size of a group: hundreds of groups, usual groups, a huge one, and long multi-turn rows.
 _LARGE = ((600, 2, 2), (2200, 1, 2), (128, 4, 16), (192, 2, 64), (300, 2, 300), (8, 150, 4), (2, 4100, 2))
+_LONG_GROUP = (64, 1300)
 _FLOAT16_LARGEST = 8.0
 _INVARIANCE_STRIDE = 11
 
@@ -78,6 +79,7 @@ class Advantages(Problem):
             for rows, width in _LONG if dtype in ("float64", "float32") else ():
                 yield replace(self._draw(rng, "graded", rows, width, dtype), regime="long")
         yield from self._large_batches()
+        yield from self._long_groups()
         yield from self._probes()
 
     def token_case(self, columns: Mapping[str, Array], dtype: str, regime: str) -> Case:
@@ -135,6 +137,17 @@ class Advantages(Problem):
                 rewards = scores(rng, len(task))[:, None] * ends
                 given = {"mask": mask, "reward": rewards, "group": _groups(task, size, join_last=True), "task": task}
                 yield self._case(rng, given, "float32", "long")
+
+    def _long_groups(self) -> Iterator[Case]:
+        """Yield one group of as many tokens as a real one has. An estimator that discounts walks each in Python."""
+        if "group" not in self.interface.by_role or "value" in self.interface.by_role:
+            return
+        rng = generator("long groups")
+        rows, width = _LONG_GROUP
+        lengths = rng.integers(width * 3 // 4, width + 1, (rows, 1))
+        mask, task = np.arange(width) < lengths, np.zeros(rows, int)
+        rewards = rng.random((rows, 1)) * (np.arange(width) == lengths - 1)
+        yield self._case(rng, {"mask": mask, "reward": rewards, "group": task, "task": task}, "float32", "long")
 
     def _probes(self) -> Iterator[Case]:
         interface, mask = self.interface, self.interface.by_role["mask"].name

@@ -143,11 +143,12 @@ class Server:
         for name, decorator in loader.undecorated.items():
             text = f"{name} ran without its decorator {decorator}, which needs a package that is not installed."
             yield Gap("decorator", f"{text} Install that, or use --python.", "warning")
-        skipped = [place for place in loader.skipped if place.rpartition(":")[0] in loader.own_files]
-        if skipped:
-            more = f" and {len(skipped) - 1} more" if skipped[1:] else ""
-            text = f"the statement at {os.path.relpath(skipped[0])}{more}, which could not run"
-            yield Gap("statement", f"{text} ({loader.skipped[skipped[0]]})")
+        ran = {self.file, *self.coverage.run()}
+        for place, reason in loader.skipped.items():
+            file = place.rpartition(":")[0]
+            if file in loader.own_files:
+                text = f"the statement at {os.path.relpath(place)}, which could not run ({reason})"
+                yield Gap("statement", text, "note" if file in ran else "detail")
 
     def _cannot_call(self, failure: CannotCall) -> ParityError:
         error, interface = failure.error, failure.interface

@@ -14,7 +14,8 @@ def binding_rows(reference: Binding, candidate: Binding, names: tuple[str, str])
     lines = {}
     for binding, name in zip((reference, candidate), names, strict=True):
         is_renamed = any(_word(own) != _word(shared) for own, shared in binding.options.items())
-        if binding.own.convention == "plain" or is_renamed or any(a != b for a, b in binding.inputs.items()):
+        is_renamed |= any(own != shared for own, shared in binding.inputs.items())
+        if binding.own.convention == "plain" or (is_renamed and binding is candidate):
             lines[name] = binding_text(binding)
     if len(lines) == 2 and len(set(lines.values())) == 1:
         yield "Both take", lines[names[0]]
@@ -23,7 +24,11 @@ def binding_rows(reference: Binding, candidate: Binding, names: tuple[str, str])
 
 
 def binding_text(binding: Binding) -> str:
-    inputs = [_input(field) for field in binding.own.fields if field.name in binding.inputs]
+    own_names = binding.own.parameters if binding.own.convention == "plain" else ()
+    given = [field for field in binding.own.fields if field.name in binding.inputs]
+    inputs = [_input(field) for field in given if field.name in own_names or not own_names]
+    if "group" in binding.own.by_role and own_names and binding.own.by_role["group"].name not in own_names:
+        inputs.append("a group at a time")
     swept = {option.name for option in binding.shared.options}
     options = [
         own if _word(own) == _word(shared) else f"{own} as {shared}"

@@ -106,7 +106,8 @@ def _declared(function: PlainFunction, context: Context) -> Interface:
     if not any(field.is_float and not field.optional for field in fields):
         fields = [replace(field, optional=False) for field in fields]
     spec = context.function.spec
-    return Interface(spec, "plain", spec, tuple(fields), tuple(options), totals=tuple(totals), unchecked=(*unchecked,))
+    interface = Interface(spec, "plain", spec, tuple(fields), tuple(options), parameters=tuple(leaves))
+    return replace(interface, totals=tuple(totals), unchecked=tuple(unchecked))
 
 
 def _near_miss(roles: Mapping[str, str], leaves: Mapping[str, Slot]) -> str:
