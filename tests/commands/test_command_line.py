@@ -87,7 +87,7 @@ def test_an_earlier_log_or_recording_is_replaced_by_its_own_kind_alone():
         ("check --json=", "--json is empty"),
         ("init --adapter=", "--adapter is empty"),
         ("init --upstream-repo x://me:secret@a --upstream-repo b", "'x://***@a' and as 'b'"),
-        ("preflight a.toml --mode a --mode b", "takes one value"),
+        ("preflight a.toml --rules a --mode a --mode b", "takes one value"),
         ("advantages a.npz --per-task --mixed", "contradict each other"),
         ("logprobs a.npz --dtype=", "--dtype is empty"),
     ],
