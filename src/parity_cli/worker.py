@@ -13,7 +13,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import parity_harness
@@ -114,8 +114,11 @@ class Worker:
 
     def receive(self, connection: Connection) -> Any:
         remaining = self._deadline - time.monotonic()
-        if remaining <= 0 or not connection.poll(remaining):
+        ready = wait([*{connection, self._control}], remaining) if remaining > 0 else []
+        if not ready:
             raise self.stopped(f"No result after {self._seconds:g} s. Look for a blocking call, or raise --timeout.")
+        if connection not in ready:  # the worker says nothing unasked, so it has died, though a side may live on
+            raise self._died()
         try:
             return connection.recv()
         except OSError:
@@ -153,13 +156,15 @@ class Worker:
         try:
             reply = self.receive(self._control)
         except (EOFError, OSError):
-            self.close()
-            how = ending(self._process.returncode)
-            raise self.stopped(f"The worker's process ended {how} before the work was done.") from None
+            raise self._died() from None
         if isinstance(reply, ParityError):
             self.close()
             raise reply
         return reply
+
+    def _died(self) -> Stopped:
+        self.close()
+        return self.stopped(f"The worker's process ended {ending(self._process.returncode)} before the work was done.")
 
     def _keep_log(self) -> None:
         assert self._process.stdout is not None

@@ -9,7 +9,7 @@ import pytest
 
 from parity_harness.jobs.mutation import mutations
 from support import ROOT, upstreams
-from support.checks import assert_code, check, command, said, spec
+from support.checks import assert_code, check, command, spec
 
 EXAMPLE = ROOT / "examples" / "prime_rl" / "my_loss.py"
 
@@ -66,7 +66,7 @@ def test_two_faults_make_two_findings(live):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("two_sided_region", "with a negative advantage, a token whose probability rises is dropped past 0.2"),
+        ("two_sided_region", "with a positive advantage, a token whose probability falls is dropped past 0.2"),
         ("log_ratio_clamped", "a clamp of the log-ratio at -20 and 20"),
         ("thresholds_swapped", "dppo_mask_high and dppo_mask_low are swapped"),
         ("mask_off_by_one", "loss_mask is read one position late"),
@@ -223,5 +223,5 @@ def test_a_verl_loss_that_ignores_the_global_batch_fails(verl_wheels):
     without_config = check(*args)
     Path("mine.py").write_text(Path("mine.py").read_text().replace("loss_agg_mode):", "loss_agg_mode, config):"))
 
-    assert "global_batch_info" in said(without_config, "warnings") + said(without_config, "findings")
+    assert "totals_not_shared" in [gap["kind"] for gap in assert_code(without_config, 0).json["gaps"]]
     assert "global_batch_info" in assert_code(check(*args), 1).stdout

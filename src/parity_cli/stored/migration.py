@@ -18,6 +18,7 @@ _FAMILIES: dict[str, tuple[str, str, tuple[str, ...]]] = {
     "VerlLoss": ("verl loss", _VERL, ()),
     "VerlAdvantage": ("verl estimator", _VERL, ("advantages", "returns")),
 }
+_NO_TOTALS = "a batch that is part of a larger step (an older parity made this recording; make it again)"
 _ROLES = {"trainer": "new", "sampler": "old", "logprob": "ref"}
 
 
@@ -77,8 +78,10 @@ def _interface(old: v1.Interface) -> v2.Interface:
         )
         for field in old.fields
     ]
+    has_totals = any(option.name == "global_batch_info" for option in old.options)
     return v2.Interface(
-        **_but(old, "family", "function", "fields"),
+        **_but(old, "family", "function", "fields", "unchecked"),
+        unchecked=(*old.unchecked, _NO_TOTALS) if has_totals else old.unchecked,
         convention=convention,
         function=f"{module}:{old.function}",
         fields=tuple(fields),
