@@ -170,6 +170,8 @@ class Loader:
     def _is_for_want_of_a_package(self, error: BaseException, statement: Statement, module: ModuleType) -> bool:
         if isinstance(error, StandInUsed | ModuleNotFoundError):
             return True
+        if isinstance(error, ImportError) and error.name is None:  # raised by hand, to say what must be installed
+            return True
         if isinstance(error, ImportError | OSError) and isinstance(statement.node, Import):
             return not isinstance(getattr(sys.modules.get(getattr(error, "name", "")), "__loader__", None), _Module)
         if isinstance(error, SyntaxError):
@@ -330,4 +332,4 @@ def _reason(error: BaseException) -> str:
         return f"there is no module {error.name}"
     if isinstance(error, StandInUsed):
         return str(error).partition("stand-in here: ")[2]
-    return f"its definition raised {type(error).__name__}: {error}"
+    return f"its definition raised {type(error).__name__}: {' '.join(str(error).split())}"

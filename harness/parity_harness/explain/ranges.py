@@ -13,6 +13,7 @@ from parity_harness.judge.outcome import Outcome
 from parity_harness.judge.waivers import covered, share_covered
 from parity_harness.model.case import Array
 from parity_harness.model.request import Waiver
+from parity_harness.problems.drawing import edge_values
 
 # A range that holds more than this share of the tokens on which the sides agree says nothing.
 _MOST_COVERED = 0.2
@@ -42,8 +43,16 @@ def _of_whole_cases(evidence: Evidence, failures: Sequence[Outcome]) -> Iterator
             continue
         failing = {interface.values(outcome.case).get(option.name) for outcome in (*evidence.failing, *failures)}
         agreeing = {interface.values(outcome.case).get(option.name) for outcome in evidence.matches}
-        if len(failing) == 1 and None not in failing and agreeing - failing:
-            yield (Waiver(option.name, "", values=tuple(failing)),)
+        others = [choice for choice in edge_values(option) if choice not in failing]
+        if None in failing or not agreeing - failing or (len(failing) > 1 and agreeing & failing):
+            continue
+        smallest = evidence.smallest.case
+        tried = others if evidence.comparison.reference.is_live else []
+        if all(
+            evidence.comparison.evaluate(smallest.with_options({option.name: other})).status != "fail"
+            for other in tried
+        ):
+            yield (Waiver(option.name, "", values=tuple(sorted(failing, key=repr))),)
 
 
 def _of_tokens(evidence: Evidence, failures: Sequence[Outcome]) -> Iterator[tuple[Waiver, ...]]:

@@ -17,6 +17,7 @@ from parity_harness.model.result import Cause
 _POINTS = 65
 _ROUNDS = 4
 _PRECISION = 1e-6
+_FAR_APART = (0.0, -20.0)
 
 
 def trust_region(evidence: Evidence) -> Cause | None:
@@ -50,6 +51,8 @@ def trust_region(evidence: Evidence) -> Cause | None:
     sign = math.copysign(1.0, token[advantage])
     # It is the region only if the same probabilities differ at any size of advantage, and at any position.
     if not all(np.all(scan.differs(np.full(3, new), size * sign)) for size in (1.0, 8.0)):
+        return None
+    if not scan.differs(np.array([new, *_FAR_APART]), sign)[0]:  # and whatever the other tokens are
         return None
     if new == old and not scan.differs(new + np.array([-1e-3, 1e-3]), sign).all():
         return Cause("region", "a trust region whose edge is inclusive (>= for >): a token exactly on it is dropped")

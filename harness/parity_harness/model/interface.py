@@ -27,6 +27,7 @@ Role = Literal[
     "value",  # a critic's values, as they were at the rollout
     "prediction",  # a critic's values now, which get the gradient
     "return",
+    "term",  # any number for each token, such as a loss that is yet to be averaged. It gets the gradient
     "logits",
     "ref_logits",
     "hidden",  # hidden states, which `head` and `bias` turn into logits
@@ -38,7 +39,7 @@ Role = Literal[
     "task",
 ]
 LOGPROBS: tuple[Role, ...] = ("new", "old", "sampler", "ref")
-DIFFERENTIABLE: tuple[Role, ...] = ("new", "prediction", "logits", "hidden", "head", "bias")
+DIFFERENTIABLE: tuple[Role, ...] = ("new", "prediction", "term", "logits", "hidden", "head", "bias")
 GROUPINGS: tuple[Role, ...] = ("group", "task")
 _NOT_FLOATS: tuple[Role, ...] = ("mask", "flag", "token_id", "label", *GROUPINGS)
 

@@ -1,4 +1,4 @@
-"""A critic's loss: its predictions against the returns, often clipped around its values at the rollout."""
+"""Functions of numbers of either sign: a critic's loss, or the average of a loss that each token already has."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _REGIMES = {
     "tiny_values": ((1e-6, 1e-2), (1e-6, 1e-2)),
     "huge_values": ((30.0, 1e5), (0.1, 1e5)),
 }
+_TRAINED = ("prediction", "term")
 _FLOAT16_LARGEST = 8.0
 
 
@@ -28,7 +29,7 @@ class ValueLoss(TokenLoss):
 
     @classmethod
     def fits(cls, interface: Interface) -> bool:
-        return "prediction" in interface.by_role and not interface.outputs
+        return not interface.by_role.keys().isdisjoint(_TRAINED) and not interface.outputs
 
     def draw(self, rng: Rng, fields: Sequence[Field], regime: str, shape: tokens.Shape, dtype: str) -> dict[str, Array]:
         sizes, steps = _REGIMES[regime]
@@ -36,6 +37,7 @@ class ValueLoss(TokenLoss):
         values = size * rng.standard_normal(shape)
         drawn = {
             "value": values,
+            "term": values,
             "prediction": values + (magnitude(rng, *steps) * rng.standard_normal(shape) if steps else 0.0),
             "return": values + size * magnitude(rng, 0.01, 2.0) * rng.standard_normal(shape),
         }
@@ -55,4 +57,4 @@ class ValueErrors(ValueLoss):
 
     @classmethod
     def fits(cls, interface: Interface) -> bool:
-        return "prediction" in interface.by_role
+        return not interface.by_role.keys().isdisjoint(_TRAINED)

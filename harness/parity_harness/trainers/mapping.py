@@ -14,6 +14,8 @@ from parity_harness.trainers.names import Concept, concept_of
 from parity_stubs.errors import ParityError, suggest
 from parity_stubs.option import Option
 
+_VALUE_CLIPS: tuple[Concept, ...] = ("value_clip", "clip")
+
 
 @dataclass(frozen=True)
 class Pairing:
@@ -179,6 +181,10 @@ class Mapper:
             is_alike = twin and (not option.choices or not set(option.choices).isdisjoint(twin.choices))
             if twin and is_alike and option.name not in ours:
                 ours[option.name] = twin.name
+        if "prediction" in self.reference.by_role and "new" not in self.reference.by_role:  # it has one clip range
+            clips = [[side[name] for name in _VALUE_CLIPS if name in side] for side in (own, free)]
+            if all(len(found) == 1 for found in clips):
+                ours.setdefault(clips[0][0].name, clips[1][0].name)
         bounds: tuple[Concept, ...] = ("clip_low", "clip_high")
         if "clip" in own and own.keys().isdisjoint(bounds) and all(bound in free for bound in bounds):
             shared = ours.setdefault(own["clip"].name, free["clip_low"].name)

@@ -38,6 +38,7 @@ _PATTERNS: tuple[tuple[str, Role], ...] = (
     (r"(\w+_)?returns|rets?|(value|v)_targets?|target_values?", "return"),
     (r"v_?preds?|value_preds?|(new|current|pred|predicted)_values?|predictions?", "prediction"),
     (r"values?", "value"),
+    (r"loss(es|_mat|_matrix)?|(per_)?token_(level_)?loss(es)?|tensor|x", "term"),
     (r"((per_)?token_)?entrop(y|ies)", "entropy"),
     (r"(ref|reference|teacher|old)_logits|logits_(ref|teacher)", "ref_logits"),
     (r"(\w+_)?logits", "logits"),
@@ -62,7 +63,7 @@ Concept = Literal[
 _CLIP = r"(eps_clip|clip_?range|clip_ratio|clip_eps(ilon)?|clip_coef|clip_param|ratio_clip|clip|eps|epsilon)"
 _CONCEPTS: tuple[tuple[str, Concept], ...] = (
     (r"clip_ratio_(c|dual)|dual_clip\w*|c_clip|clip_c|eps_clip_c|ratio_clip_c", "dual_clip"),
-    (r"clip_?range_(value|vf)|value_clip\w*|vf_clip\w*|clip_value", "value_clip"),
+    (r"(clip_?range|eps_clip|clip_ratio)_(value|vf)|(value|vf)_(eps_)?clip\w*|clip_value", "value_clip"),
     (_CLIP + r"_(low|lower|lo|min)", "clip_low"),
     (_CLIP + r"_(high|higher|hi|upper|max)", "clip_high"),
     (_CLIP, "clip"),
@@ -107,8 +108,14 @@ def roles_of(names: Sequence[str], given: Mapping[str, Role]) -> dict[str, Role]
             guessed[name] = "head"
         elif role == "group" and has_model:
             guessed[name] = "token_id"
+        elif role == "term" and present - {"term", "mask", "weight"}:
+            del guessed[name]
+        elif role == "old" and "prox" not in word and any("prox" in other for other in guessed):
+            guessed[name] = "sampler"  # decoupled PPO clips around the proximal policy
         elif role == "sampler" and "new" in present and "old" not in present:
             guessed[name] = "old"
+        elif word in ("value", "values") and present <= {"value", "mask", "weight"}:
+            guessed[name] = "term"
         elif word in ("value", "values") and present.isdisjoint(("reward", "prediction")):
             guessed[name] = "prediction"
         elif role == "label" and "prediction" in present:

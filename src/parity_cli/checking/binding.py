@@ -50,7 +50,7 @@ def binding_data(binding: Binding) -> dict[str, Any]:
 
 
 def _input(field: Field) -> str:
-    remarks: list[str] = [] if field.role == _word(field.name).removesuffix("s") else [field.role]
+    remarks: list[str] = [] if _word(field.name) in (field.role, f"{field.role}s") else [field.role]
     if field.axes == ("row",) and field.is_float:
         remarks.append("one a row")
     return f"{field.name} ({', '.join(remarks)})" if remarks else field.name

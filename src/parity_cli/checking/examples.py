@@ -13,6 +13,7 @@ from parity_cli.wording import counted
 from parity_harness.model.case import Array, Case, Observation
 from parity_harness.model.interface import Interface
 from parity_harness.model.result import Example
+from parity_harness.problems import problem_of
 from parity_harness.relations.invariances import INVARIANCES
 
 # The most values of one array that are printed, and the most rows in the table.
@@ -91,8 +92,11 @@ def _rows(example: Example, interface: Interface) -> Iterator[tuple[str, str, st
     expected, observed, outputs = example.expected, example.observed, interface.outputs
     if expected.value is None or observed.value is None or observed.value.shape != expected.value.shape:
         return
+    # A masked position that is not compared may differ, and must not be shown as if that were the fault.
+    ignored = problem_of(interface).ignored(example.case, expected.value)
+    shown = observed.value if ignored is None else np.where(ignored, expected.value, observed.value)
     for number, name in enumerate(outputs):
-        yield from _differing(name, expected.value[number], observed.value[number])
+        yield from _differing(name, expected.value[number], shown[number])
     if not outputs:
         yield from _differing("loss", expected.value, observed.value)
     if example.relation and not INVARIANCES[example.relation].has_gradient:
@@ -117,7 +121,8 @@ def _differing(name: str, expected: Array, observed: Array) -> Iterator[tuple[st
     with np.errstate(all="ignore"):
         gaps = np.abs(observed - expected) / (np.abs(observed) + np.abs(expected))
     gaps = np.where(observed == expected, 0.0, np.nan_to_num(gaps, nan=2.0)).ravel()
-    for at in sorted(np.argsort(-gaps, kind="stable")[: _ROWS if gaps.size <= _LISTED else 2]):
+    places = np.argsort(-gaps, kind="stable")[: _ROWS if gaps.size <= _LISTED else 2]
+    for at in sorted(places[gaps[places] > 0] if gaps.any() else places[:1]):
         place = f"[{', '.join(map(str, np.unravel_index(at, expected.shape)))}]" if expected.size > 1 else ""
         yield (name + place, *_pair(expected.flat[at], observed.flat[at]))
 

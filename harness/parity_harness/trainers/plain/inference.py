@@ -230,7 +230,9 @@ def _tried(function: PlainFunction, interface: Interface, context: Context) -> t
     """Call the function under each choice. Return the share that worked, and the interface with its outputs."""
     fields = list(interface.fields)
     plain = required_options(interface.options) | _known_values(interface.options, context)
+    theirs = {choice for option in context.reference.options for choice in option.choices} if context.reference else ()
     choices = [{option.name: value} for option in interface.options for value in option.choices]
+    choices = [choice for choice in choices if any(value in theirs for value in choice.values())] or choices
     shapes, errors = [], []
     for choice in [{}, *choices]:
         try:
