@@ -78,12 +78,12 @@ def test_a_cause_gives_its_particulars(live, name, words):
     assert words in finding["cause"]
 
 
-def test_where_no_cause_fits_only_the_place_is_given(live):
+def test_where_no_cause_fits_none_is_given_and_no_range_either(live):
     run = check(*live, "--adapter", spec("open_set", "epsilon_in_ratio"))
 
     assert run.json["findings"][0]["cause"] is None
     assert "Consistent with" not in run.stdout
-    assert "The gradient differs at: log-ratio from" in run.stdout
+    assert "Only where: log_ratio" not in run.stdout
 
 
 def test_the_edge_of_a_trust_region_is_located(live):

@@ -1,4 +1,4 @@
-"""Recordings and counterexamples: use, limits, damage, and the samples that every later version must read."""
+"""Recordings and counterexamples: use, limits and damage."""
 
 import gzip
 import hashlib
@@ -10,10 +10,11 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
-from parity_cli.stored import counterexamples, recordings
+from parity_cli.stored import counterexamples, recordings, version_2
 from parity_cli.stored.codec import encode
 from parity_stubs.errors import ParityError
 from support import PARITY, ROOT, upstreams
@@ -39,7 +40,7 @@ def test_a_recording_stands_in_for_its_upstream(upstream):
 
     assert_code(check("--recording", "a.parity"), 1)
     spec = adapter("import functools\nloss_fn = functools.partial(formula, dppo_mask_low=0.1)")
-    run = assert_code(command("check", "--recording", "a.parity", "--adapter", spec), 0)
+    run = assert_code(command("check", "--recording", "a.parity", "--adapter", spec, "-v"), 0)
     assert (run.json["upstream"]["source"], run.json["upstream"]["commit"]) == ("recording", sha)
     assert f"a recording of prime-rl main, commit {sha} (a.parity)" in run.stdout
     assert run.json["cases"]["run"] + sum(run.json["cases"]["set_aside"].values()) == made.json["cases"]["run"]
@@ -98,10 +99,16 @@ def test_a_counterexample_survives_an_editor_or_another_json_writer():
 
     document = json.loads(COUNTEREXAMPLE.read_text(), parse_float=whole)
     Path("saved.json").write_text(json.dumps(document, indent="\t", sort_keys=True), "utf-8-sig", newline="\r\n")
-    saved, clean = (
-        encode(counterexamples.read_counterexample(Path(f)), readable=True) for f in ("saved.json", COUNTEREXAMPLE)
-    )
-    assert saved == clean
+    assert content(Path("saved.json")) == content(COUNTEREXAMPLE)
+
+
+def content(path):
+    """Return all that is read from a file, in a form that can be compared."""
+    if path.suffix == ".json":
+        return encode(counterexamples.read_counterexample(path), version_2.Counterexample, readable=False)
+    recording = recordings.read_recording(path)
+    answers = [encode(answer, version_2.Answer, readable=False) for answer in recording.answers]
+    return encode(recording, version_2.Recording, readable=False), answers
 
 
 def damaged(data, rng):
@@ -113,13 +120,13 @@ def damaged(data, rng):
 @pytest.mark.parametrize("kind", ["recording", "unpacked recording", "counterexample"])
 def test_a_damaged_file_is_refused_or_reads_as_the_clean_one(kind):
     sample = COUNTEREXAMPLE if kind == "counterexample" else RECORDING
-    read = counterexamples.read_counterexample if kind == "counterexample" else recordings.read_recording
+    copy = Path(sample.name)
     unpack, pack = (gzip.decompress, gzip.compress) if "unpacked" in kind else (bytes, bytes)
-    clean, rng, accepted = encode(read(sample), readable=False), random.Random(kind), 0
+    clean, rng, accepted = content(sample), random.Random(kind), 0
     for _ in range(500):
-        Path("damaged").write_bytes(pack(damaged(unpack(sample.read_bytes()), rng)))
+        copy.write_bytes(pack(damaged(unpack(sample.read_bytes()), rng)))
         with suppress(ParityError):
-            assert encode(read(Path("damaged")), readable=False) == clean
+            assert content(copy) == clean
             accepted += 1
     assert accepted < 100
 
@@ -137,7 +144,7 @@ def rewritten(old, new):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        (b'"version":1', b'"version":2', "Upgrade parity"),
+        (b'"version":1', b'"version":3', "Upgrade parity"),
         (b'"PrimeLoss"', b'"NextLoss"', "does not know"),
         (b'"shape":[', b'"shape":[1000000000,', "more than the limit"),
         (b'"shape":[', b'"shape":[-1,', "bad dtype or shape"),
@@ -191,7 +198,11 @@ def test_a_kill_during_a_write_leaves_no_half_file(upstream, file):
         args = ["record", *live(upstream), "--seeds", "1", "--output", file]
     run = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, file, *args], capture_output=True)
     assert run.returncode == -signal.SIGKILL
-    assert [Path(old).read_text() for old in ("old.parity", "old.xml")] == ["old", "old"]
+    assert Path("old.parity").read_text() == "old"
+    if file == "forward-":  # by then the old report has been replaced with one that says the run has not finished
+        assert ElementTree.parse("old.xml").getroot().get("errors") == "1"
+    else:
+        assert Path("old.xml").read_text() == "old"
     for saved in Path(".parity").glob("*.json"):
         counterexamples.read_counterexample(saved)
     assert_code(command(*args), int(args[0] == "check"))
