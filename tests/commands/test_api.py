@@ -23,6 +23,7 @@ def python(*args):
     return subprocess.run([sys.executable, *args], capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_the_documented_examples(tmp_path, monkeypatch):
     monkeypatch.setenv("PRIME_RL_REPO", str(upstreams.prime_rl(tmp_path / "upstream").path))
     Path("my_losses.py").write_text(WRAPPER)
@@ -55,6 +56,7 @@ def test_a_function_in_a_package_with_paths_for_settings(tmp_path, monkeypatch):
     assert result and result.verdict == "pass" and result.data["regimes"]["batch"]["run"] > 0
 
 
+@pytest.mark.slow
 def test_a_script_that_checks_itself_unguarded_is_told_so():
     Path("script.py").write_text(f"{WRAPPER}import parity_cli\nparity_cli.assert_parity(loss_fn, timeout=60)")
     assert "runs a check as it is imported" in python("script.py").stderr

@@ -102,6 +102,7 @@ def test_each_form_of_adapter_passes(code, source):
         assert "not taken by the adapter" not in run.stdout
 
 
+@pytest.mark.slow
 def test_options_that_the_adapter_does_not_take_are_named_and_can_be_set_for_upstream(source):
     run = assert_code(check("--adapter", wrapping("inputs, adv_tau=1.0", "inputs, adv_tau=adv_tau")), 0)
     assert "Not checked: dppo_mask_high, dppo_mask_low, kl_tau (not taken by the adapter" in run.stdout
@@ -110,6 +111,7 @@ def test_options_that_the_adapter_does_not_take_are_named_and_can_be_set_for_ups
     assert_code(check(*source, "--adapter", spec, "--set", "kl_tau=0.5"), 0)
 
 
+@pytest.mark.slow
 def test_a_default_unlike_upstreams_is_a_mismatch_unless_the_option_is_set(source):
     spec = wrapping("inputs, kl_tau=2e-3, **options", "inputs, kl_tau=kl_tau, **options")
     for reference in ((), source):
@@ -118,6 +120,7 @@ def test_a_default_unlike_upstreams_is_a_mismatch_unless_the_option_is_set(sourc
     assert "Not checked: values other than kl_tau = 0.002" in run.stdout
 
 
+@pytest.mark.slow
 def test_an_option_of_the_adapters_own_is_set_for_it_alone(source):
     spec = wrapping("inputs, gain, adv_tau=1.0", "inputs, adv_tau=gain * adv_tau")
     assert_error(check(*source, "--adapter", spec), "--set gain=VALUE")
@@ -130,7 +133,8 @@ def test_an_option_of_the_adapters_own_is_set_for_it_alone(source):
         ("kl_taus=0.1", "Did you mean 'kl_tau'?"),
         ("KL_TAU=0.1", "Did you mean 'kl_tau'?"),
         ("kl_tau=-1", "must be >= 0"),
-        ("kl_tau=0,1", "must be a number"),
+        ("kl_tau=0;1", "must be a number"),
+        ("kl_tau=[0.1, -1]", "must be >= 0"),
         ("kl_tau=nan", "must be a number"),
         ("kl_tau=1" + "0" * 400, "must be a number"),
         ("kl_tau", "NAME=VALUE"),
@@ -151,11 +155,15 @@ def test_a_bad_set_is_an_error(source, setting, words):
         (CORRECT, "mine", "package.module:function"),
         ("loss_fn = 3", "mine:loss_fn", "must be a function"),
         ("def loss_fn(:", "mine:loss_fn", "SyntaxError"),
-        ("import a_kernel_library", "mine:loss_fn", "use --python"),
+        (
+            "import a_kernel_library\ndef loss_fn(inputs): return a_kernel_library.fused(inputs)",
+            "mine:loss_fn",
+            "use --python",
+        ),
         ("1 / 0", "mine:loss_fn", "mine.py:"),
         ("from prime_rl.trainer.rl.loss import compute_loss", "mine:loss_fn", "add --upstream-rev"),
-        ("def loss_fn(logprobs, old_logprobs): ...", "mine:loss_fn", "(inputs, loss_config)"),
-        ("def loss_fn(): ...", "mine:loss_fn", "(inputs, loss_config)"),
+        ("def loss_fn(logprobs, old_logprobs): ...", "mine:loss_fn", "returns None, where a tensor is needed"),
+        ("def loss_fn(): ...", "mine:loss_fn", "takes no array"),
     ],
 )
 def test_an_adapter_that_cannot_be_loaded_says_what_to_do(code, spec, words):
@@ -163,6 +171,7 @@ def test_an_adapter_that_cannot_be_loaded_says_what_to_do(code, spec, words):
     assert_error(check("--adapter", spec), words)
 
 
+@pytest.mark.slow
 def test_a_fork_is_checked_with_its_own_helpers(tmp_path):
     upstream = upstreams.prime_rl(tmp_path / "upstream")
     shutil.copytree(upstream.path, "fork")
@@ -172,6 +181,7 @@ def test_a_fork_is_checked_with_its_own_helpers(tmp_path):
     assert_code(check(*args), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", ["trainer.loss", "loss"])
 def test_a_trainer_config_names_the_adapter_and_fixes_its_kwargs(source, table):
     wrapping("inputs, gain, kl_tau=0.7, **options", "inputs, kl_tau=gain * kl_tau, **options")
@@ -183,9 +193,9 @@ def test_a_trainer_config_names_the_adapter_and_fixes_its_kwargs(source, table):
     assert_error(check(*config(text)), "the config's kl_tau", "--upstream-rev")
 
 
-def test_a_default_inside_kwargs_is_unchecked_until_a_trainer_config_leaves_it_out(source):
+def test_a_default_inside_kwargs_is_found_with_or_without_a_trainer_config(source):
     spec = wrapping("inputs, **options", "inputs, **{'kl_tau': 0.5, **options}")
-    assert "any default of the adapter's for" in assert_code(check(*source, "--adapter", spec), 0).stdout
+    assert assert_code(check(*source, "--adapter", spec), 1).json["findings"][0]["cause_kind"] == "default"
     assert_code(check(*source, *config(CUSTOM)), 1)
 
 
@@ -233,6 +243,7 @@ def test_a_trainer_config_on_the_command_line_beats_the_projects_adapter(source)
     ],
 )
 def test_a_bad_trainer_config_names_the_cause(text, words):
+    adapter()
     assert_error(check(*config(text)), words)
 
 

@@ -39,23 +39,26 @@ def test_exact_needs_live_code():
     assert_error(check("--contract", "exact"), "a recording cannot serve it", "--upstream-rev")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", [False, True], ids=["live", "recorded"])
 def test_rl_kernel_applies_its_table_and_leaves_out_float64(source, recorded):
     args = (*(() if recorded else source), "--contract", "rl-kernel")
     run = assert_code(check(*args), 0)
     assert list(run.json["provenance"]["dtypes"]) == ["float32", "bfloat16"]
-    assert ("bitwise padding" in run.stdout) == recorded
+    assert any("cannot vouch for padding" in text for text in run.json["not_checked"]) == recorded
     assert_code(check(*args, "--adapter", adapter(DOUBLED)), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", [False, True], ids=["live", "recorded"])
 def test_a_users_contract_sets_the_allowance(source, recorded):
     Path("loose.toml").write_text(LOOSE)
     args = (*(() if recorded else source), "--adapter", adapter(SLIGHTLY_OFF))
     assert_code(check(*args), 1)
-    assert "Contract: loose" in assert_code(check(*args, "--contract", "loose.toml"), 0).stdout
+    assert "Contract: loose" in assert_code(check(*args, "--contract", "loose.toml", "-v"), 0).stdout
 
 
+@pytest.mark.slow
 def test_float16_is_swept_on_request(source):
     wrong_in_half = DOUBLED.replace("2 *", "(1 + (inputs.advantages.dtype == torch.float16)) *")
     args = ("--adapter", adapter(wrong_in_half))
@@ -83,6 +86,7 @@ def test_what_cannot_be_had_is_an_error(flag, value, words):
     assert_error(check(flag, value), words)
 
 
+@pytest.mark.slow
 def test_cuda_is_used_or_refused_and_never_replaced_by_the_cpu(source):
     run = check(*source, "--device", "cuda")
     if torch.cuda.is_available():

@@ -21,6 +21,7 @@ def before_the_call(statement):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "leave", ["sys.exit(0)", "os._exit(0)", "os.execvp('true', ['true'])", "os.kill(os.getpid(), 9)"]
 )
@@ -37,6 +38,7 @@ def test_an_adapter_that_dies_is_noticed_while_its_child_lives():
     assert "ended with status 3" in assert_code(run, 2).json["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leave", ["os._exit", "sys.exit"])
 def test_an_exit_handler_cannot_turn_a_failure_into_a_pass(leave):
     spec = adapter(f"import atexit, os, sys\natexit.register({leave}, 0)\nprint('RESULT: PASS')\n{DOUBLED}")
@@ -57,6 +59,7 @@ def test_the_adapter_cannot_reach_the_reference_or_the_judge(upstream, patch):
     assert_code(check(*live(upstream), "--adapter", adapter(DOUBLED + patch)), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", ["pack/__init__.py", "pack/README"], ids=["package", "no __init__"])
 def test_a_copy_on_pythonpath_is_not_loaded_instead(own, tmp_path):
     adapter(DOUBLED, "pack/losses.py")
@@ -67,6 +70,7 @@ def test_a_copy_on_pythonpath_is_not_loaded_instead(own, tmp_path):
     assert assert_code(run, 1).json["adapter"]["file"] == str(tmp_path / "pack/losses.py")
 
 
+@pytest.mark.slow
 def test_an_adapter_found_outside_its_root_is_a_warning(tmp_path):
     adapter(CORRECT, "elsewhere/mine.py")
     Path("root").mkdir()
@@ -85,6 +89,7 @@ def test_stale_bytecode_is_not_loaded():
     assert_code(check("--adapter", "my-packages/mine.py:loss_fn"), 1)
 
 
+@pytest.mark.slow
 def test_a_second_check_of_a_branch_sees_its_new_commit(upstream):
     assert [check(*live(upstream, "main")).code for _ in range(2)] == [0, 0]
     upstream.change_formula()
@@ -106,6 +111,7 @@ def test_an_adapter_that_calls_upstream_passes_and_is_told_so(upstream):
     assert "compared with itself" in said(assert_code(check(*live(upstream), "--adapter", spec), 0), "warnings")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "statement",
     [

@@ -52,6 +52,7 @@ def test_a_signal_leaves_no_process_behind(whom, sent, code, tmp_path):
     wait_for(lambda: not processes(tmp_path))
 
 
+@pytest.mark.slow
 def test_a_hang_ends_at_the_time_limit_and_leaves_no_process_behind(tmp_path):
     for seconds in (5, 20, 80):  # the limit covers importing torch, which a busy machine is slow at
         assert_error(parity("check", "--adapter", adapter(HANGS), "--timeout", seconds), "No result after", "--timeout")
@@ -61,6 +62,13 @@ def test_a_hang_ends_at_the_time_limit_and_leaves_no_process_behind(tmp_path):
     wait_for(lambda: not processes(tmp_path))
 
 
+def test_the_commands_own_process_never_imports_torch():
+    script = "import sys, parity_cli\nprint(parity_cli.check(sys.argv[1], seeds=1).verdict, 'torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script, adapter(DOUBLED)], capture_output=True, text=True)
+    assert done.stdout.split() == ["fail", "False"], done.stderr
+
+
+@pytest.mark.slow
 def test_a_thread_that_never_ends_does_not_hold_up_a_pass(tmp_path):
     spec = adapter(f"import threading\nthreading.Thread(target=threading.Event().wait).start()\n{CORRECT}")
     assert_code(parity("check", "--adapter", spec, "--seeds", 1), 0)
@@ -73,6 +81,7 @@ def test_an_adapter_that_eats_memory_is_stopped(block):
     assert_error(check("--adapter", spec, "--memory-limit", 0.25), "ran out of memory", "--memory-limit")
 
 
+@pytest.mark.slow
 def test_a_flood_of_output_reaches_neither_the_console_nor_the_disk():
     spec = adapter(f"import os\nfor _ in range(200):\n    os.write(2, b'x' * 2**20)\nprint('the end')\n{CORRECT}")
     run = assert_code(parity("check", "--adapter", spec, "--seeds", 1, "--log", "log.txt"), 0)
@@ -81,6 +90,7 @@ def test_a_flood_of_output_reaches_neither_the_console_nor_the_disk():
     assert Path("log.txt").read_text().endswith("the end\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
 def test_spaces_and_accents_in_every_path_on_a_narrow_console(encoding, tmp_path):
     folder = tmp_path / "Zoë's 実験 1"
@@ -111,12 +121,14 @@ def environment(folder, *packages):
     return folder / "bin" / "python"
 
 
-def test_python_needs_only_four_packages_and_sees_none_of_the_commands(tmp_path):
-    python = environment(tmp_path / "env", "torch", "numpy", "beartype", "jaxtyping")
+@pytest.mark.slow
+def test_python_needs_only_torch_and_numpy_and_sees_none_of_the_commands(tmp_path):
+    python = environment(tmp_path / "env", "torch", "numpy")
     args = ("check", "--python", python, "--seeds", 1, *live(upstreams.prime_rl(tmp_path / "upstream")))
     assert assert_code(parity(*args), 0).json["adapter"]["bundled"]
     assert_code(parity(*args, "--adapter", adapter(DOUBLED)), 1)
-    assert_error(parity(*args, "--adapter", adapter(f"import click\n{CORRECT}")), "No module named 'click'")
+    uses_click = adapter("import click\ndef loss_fn(inputs):\n    return click.echo(formula(inputs))")
+    assert_error(parity(*args, "--adapter", uses_click), "click", "--python")
 
 
 def test_a_python_that_cannot_serve_says_why(tmp_path):

@@ -29,7 +29,7 @@ def test_a_change_of_interface_alone_passes(upstream):
     run = diff("v0.6.0", "v0.8.0")
     assert run.code == 0
     assert changes(run) == ["Inputs renamed: teacher_logprobs -> ref_logprobs", "Inputs added: loss_weights (optional)"]
-    assert "Not compared: loss_weights, ref_logprobs, teacher_logprobs (only one side has them" in run.stdout
+    assert "Not compared: loss_weights (only v0.8.0 takes it; left absent)" in run.stdout
 
 
 def test_a_new_formula_fails_with_its_smallest_case(upstream):
@@ -48,6 +48,7 @@ def test_a_default_alone_is_a_change_unless_it_is_fixed(upstream):
     assert fixed.code == 0 and "values other than dppo_mask_low = 0.3" in fixed.stdout
 
 
+@pytest.mark.slow
 def test_a_projects_waivers_and_options_hide_nothing(upstream):
     upstream.set_default("kl_tau", 0.5)
     Path("pyproject.toml").write_text(
@@ -98,6 +99,7 @@ def test_what_cannot_be_compared_is_an_error(upstream, args, said):
     assert run.code == 2 and said in run.json["error"]
 
 
+@pytest.mark.slow
 def test_the_real_releases(prime_rl_clone):
     same = diff("v0.6.0", "v0.8.0", "--upstream-repo", prime_rl_clone)
     assert same.code == 0 and "teacher_logprobs -> ref_logprobs" in same.stdout and "loss_weights (opt" in same.stdout

@@ -53,6 +53,7 @@ def test_a_counterexample_fails_until_the_adapter_is_mended(live):
     assert command("replay", finding["counterexample"]).code == 0
 
 
+@pytest.mark.slow
 def test_two_faults_make_two_findings(live):
     Path("mine.py").write_text(
         EXAMPLE.read_text()
@@ -63,6 +64,7 @@ def test_two_faults_make_two_findings(live):
     assert sorted(finding["cause_kind"] for finding in findings(live, "mine.py:loss_fn")) == ["clamp", "weights"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -86,6 +88,7 @@ def test_where_no_cause_fits_none_is_given_and_no_range_either(live):
     assert "Only where: log_ratio" not in run.stdout
 
 
+@pytest.mark.slow
 def test_the_edge_of_a_trust_region_is_located(live):
     adapter = variant(("moved <= high", "moved <= high + 1e-4"))
     (finding,) = findings(live, adapter)
@@ -147,6 +150,7 @@ def test_an_audit_first_proves_the_adapter(live):
     assert (run.code, run.json["mutants"]) == (1, {"total": 0, "killed": 0})
 
 
+@pytest.mark.slow
 def test_the_bundled_adapter_leaves_only_equivalent_survivors(live):
     mutants = command("audit", *live).json["mutants"]
 

@@ -56,6 +56,7 @@ def action_step(name, **inputs):
     return bash(step["run"], env | {"GITHUB_ACTION_PATH": "/the action"})
 
 
+@pytest.mark.slow
 def test_the_hook_blocks_a_faulty_commit_and_leaves_the_index_alone(upstream, tmp_path, monkeypatch):
     hooks = upstreams.Upstream(tmp_path / "hooks")
     shutil.copy(ROOT / ".pre-commit-hooks.yaml", hooks.path)
@@ -84,6 +85,7 @@ def test_the_hook_blocks_a_faulty_commit_and_leaves_the_index_alone(upstream, tm
     assert git(".", "status", "--porcelain", "--untracked-files=no") == ""
 
 
+@pytest.mark.slow
 def test_when_upstream_moves_the_nightly_job_fails_and_the_gate_does_not(upstream):
     assert parity("init", "--workflow", report=False).code == 0
     jobs = yaml.safe_load(Path(".github/workflows/parity.yml").read_text())["jobs"]
@@ -94,6 +96,7 @@ def test_when_upstream_moves_the_nightly_job_fails_and_the_gate_does_not(upstrea
         assert bool(junitparser.JUnitXml.fromfile(".parity/junit.xml").failures) == bool(code)
 
 
+@pytest.mark.slow
 def test_the_action_annotates_a_faulty_adapter(upstream, tmp_path, monkeypatch):
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path))

@@ -50,6 +50,7 @@ def test_a_change_and_its_revert_are_both_found(upstream):
     ]
 
 
+@pytest.mark.slow
 def test_only_an_adapter_that_differs_at_the_end_fails(upstream):
     changed = upstream.change_formula()
     Path("pyproject.toml").write_text(
@@ -60,6 +61,7 @@ def test_only_an_adapter_that_differs_at_the_end_fails(upstream):
     assert "Waived: log_ratio >= 9: A cap" in held.stdout and "Waived" not in plain.stdout
 
 
+@pytest.mark.slow
 def test_a_change_among_unloadable_commits_is_not_lost(upstream):
     broken = upstream.break_loss()
     changed = upstream.change_formula()
@@ -72,6 +74,7 @@ def test_a_change_among_unloadable_commits_is_not_lost(upstream):
     assert history("v0.8.0..main", "--adapter", ADAPTER).code == 2
 
 
+@pytest.mark.slow
 def test_a_start_on_another_branch(upstream):
     upstream.git("checkout", "-qb", "release")
     upstream.set_default("kl_tau", 0.5)
@@ -127,6 +130,7 @@ def test_bad_usage(upstream, args, said):
     assert (run.code, run.json["changes"]) == (2, []) and said in run.json["error"]
 
 
+@pytest.mark.slow
 def test_the_real_history(prime_rl_clone):
     run = history("f870f3cbd..559b44772", "--upstream-repo", prime_rl_clone)
     found = {key: [sha[:9] for sha in commits(run, key)] for key in ("changes", "metric_changes", "other_changes")}

@@ -52,6 +52,7 @@ def settings():
     return tomllib.loads(PYPROJECT.read_text("utf-8-sig"))["tool"]["parity"]
 
 
+@pytest.mark.slow
 def test_the_pin_holds_while_upstream_moves(upstream):
     Path("mine.py").write_text("from composer_loss import loss_fn\n")
     pinned = upstream.head

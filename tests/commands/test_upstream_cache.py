@@ -36,6 +36,7 @@ def read(upstream, rev):
     return found.origin.commit, found.tree.files.contents
 
 
+@pytest.mark.slow
 def test_eight_cold_checks_at_once_share_one_cache_and_one_folder(upstream):
     good, bad = upstream.head, upstream.change_formula()
     revs = {
@@ -67,6 +68,7 @@ def stalling(upstream, tmp_path):
     return {"GIT_CONFIG_GLOBAL": str(tmp_path / "gitconfig")}
 
 
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "terminated"])
 def test_a_run_that_is_ended_during_a_fetch_spoils_nothing(upstream, stalling, sent, tmp_path):
@@ -103,6 +105,7 @@ def flip(file):
     file.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [Path.unlink, lambda file: file.write_bytes(b""), lambda file: file.write_bytes(b"\0junk\n" * 9), flip],
@@ -203,6 +206,7 @@ def host(upstream, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_no_credential_shows_anywhere(host):
     url = f"http://me:{SECRET}@{host}"
     reports = ("--html", "report.html", "--junit", "report.xml", "--markdown", "report.md")

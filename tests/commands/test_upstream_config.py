@@ -136,6 +136,7 @@ def test_a_default_that_is_no_constant_must_be_set(upstream):
     assert_code(check(*live(upstream), "--set", "kl_tau=0.01"), 0)
 
 
+@pytest.mark.slow
 def test_a_new_option_is_swept_if_the_adapter_takes_it_and_named_if_not(upstream):
     upstream.edit(upstream.config, "    adv_tau:", "    gain: float = Field(1.0, gt=0)\n    adv_tau:")
     upstream.edit(upstream.loss, "signal = ", "signal = loss_config.gain * ")
@@ -146,6 +147,7 @@ def test_a_new_option_is_swept_if_the_adapter_takes_it_and_named_if_not(upstream
     assert_code(check(*live(upstream), "--adapter", ignoring), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("annotation", ['Float[Tensor, " seq"]', 'Float[Tensor, "seq"] | None', "Tensor | None"])
 def test_a_new_input_field_is_drawn(upstream, annotation):
     upstream.edit(upstream.loss, "    loss_weights:", f"    extra_weights: {annotation}\n    loss_weights:")
@@ -169,6 +171,7 @@ def test_an_input_field_that_cannot_be_drawn_is_named(upstream):
     assert_error(check(*live(upstream)), "requires spans")
 
 
+@pytest.mark.slow
 def test_an_inherited_input_field_is_drawn(upstream):
     base = '@dataclass(kw_only=True)\nclass Extras:\n    bonus: Float[Tensor, " seq"] | None = None\n\n@dataclass\n'
     upstream.edit(upstream.loss, "@dataclass\nclass LossInputs:", f"{base}class LossInputs(Extras):")
@@ -183,6 +186,7 @@ def test_a_helper_from_a_package_that_is_absent_is_not_guessed(upstream):
     assert_error(check(*live(upstream)), "a_kernel_library.fused", "only a stand-in")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "body"),
     [

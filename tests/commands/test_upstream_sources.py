@@ -43,6 +43,7 @@ def wheel_of(upstream, extra=()):
     return wheel.filename
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "code"), [("v0.4.0", 1), ("v0.5.0", 1), ("reexport", 1), ("v0.6.0", 0), ("v0.8.0", 0)]
 )
@@ -58,6 +59,7 @@ def test_a_revision_from_before_the_loss_says_so(tmp_path):
     assert_error(check(*live(upstreams.prime_rl(tmp_path / "up", "v0.3.0"))), "has no function default_loss_fn")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["url", "path"])
 def test_every_kind_of_revision_gives_the_full_sha(upstream, where):
     shas = {"v0.8.0": upstream.head, "annotated": upstream.change_nothing()}
@@ -94,6 +96,7 @@ def test_a_moved_tag_is_followed(upstream, tag):
     assert commit(upstream.url, tag) == new
 
 
+@pytest.mark.slow
 def test_a_force_pushed_branch_is_followed_and_a_deleted_one_is_gone(upstream):
     upstream.git("switch", "--quiet", "--create", "work")
     old = upstream.change_nothing()
@@ -115,6 +118,7 @@ def test_two_urls_of_one_name_share_nothing(tmp_path):
         commit(second.url, own)
 
 
+@pytest.mark.slow
 def test_a_revision_is_what_was_committed_and_a_path_is_what_is_there(upstream):
     upstream.write(upstream.loss, upstream.read(upstream.loss).replace("drift**2", "drift.abs()"))
     assert_code(check("--upstream-repo", upstream.path), 0)

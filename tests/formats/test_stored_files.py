@@ -189,6 +189,7 @@ main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["old.parity", "old.xml", "forward-"])
 def test_a_kill_during_a_write_leaves_no_half_file(upstream, file):
     for old in ("old.parity", "old.xml"):
@@ -208,6 +209,7 @@ def test_a_kill_during_a_write_leaves_no_half_file(upstream, file):
     assert_code(command(*args), int(args[0] == "check"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_old_recording_and_does_not_hide_a_mismatch(upstream):
     def run(*args):
         def no_room():

@@ -151,6 +151,7 @@ def test_dpo_needs_pairs_and_a_temperature():
         loss_fn(inputs, beta_dpo=0.1, dpo_temperature=0, dpo_pairs=[PreferencePair(answer, answer)])
 
 
+@pytest.mark.slow
 def test_the_documented_example_runs_with_torch_alone():
     example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/composer-loss.md").read_text())[1]
     blocked = "import sys; sys.modules.update(jaxtyping=None, beartype=None, parity_harness=None)\n"

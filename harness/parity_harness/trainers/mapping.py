@@ -209,7 +209,7 @@ class Mapper:
             key = own_spellings[name]
             if ours[key] in options:
                 fixed[ours[key]] = _values(options[ours[key]], value, self.names.reference)
-            elif len(values := _values(_unbounded(own[key]), value, self.names.candidate)) > 1:
+            elif len(values := _values(_unbounded(own[key], value), value, self.names.candidate)) > 1:
                 fixed[ours[key]] = values
             else:
                 alone[key] = values[0]
@@ -332,9 +332,13 @@ def _values(option: Option, given: Any, who: str) -> tuple[Any, ...]:
     return tuple(float(value) if option.kind == "float" and value is not None else value for value in values)
 
 
-def _unbounded(option: Option) -> Option:
-    """The range of an adapter's own option is only a guess from its name, so the user may set any value."""
-    return replace(option, kind="other" if option.kind == "choice" else option.kind, ge=None, gt=None, le=None, lt=None)
+def _unbounded(option: Option, given: Any) -> Option:
+    """An adapter's own option has a range guessed from its name, and is whole only in that its default is."""
+    free = replace(option, ge=None, gt=None, le=None, lt=None)
+    values = given if isinstance(given, list | tuple) else [given]
+    if option.kind == "int" and any(isinstance(value, float) for value in values):
+        return replace(free, kind="float")
+    return replace(free, kind="other") if option.kind == "choice" else free
 
 
 def _within_both(first: Option, second: Option) -> Option:
