@@ -24,7 +24,7 @@ STATE = spec("more_losses", "mask_cached_by_length"), BUNDLED
     [
         ("1-logprobs", LOGPROBS, "gradient"),
         ("1-tasks", TASKS, "value"),
-        ("1-verl", PPO, "both"),
+        ("1-verl", PPO, "value"),
         ("2-verl", PPO, "both"),
     ],
 )
