@@ -27,10 +27,14 @@ _ENOUGH_FAILURES = 40
 _BREAKS = ("raises", "not_finite")
 
 
-def diff(worker: Worker, sides: Sides, *, stop_early: bool = False) -> Diffed:
-    """With `stop_early`, the sweep ends once a finite difference is beyond doubt."""
+def diff(worker: Worker, sides: Sides, *, stop_early: bool = False, sets_others: bool = False) -> Diffed:
+    """With `stop_early`, the sweep ends once a finite difference is beyond doubt.
+
+    With `sets_others`, the user's options and roles are meant for other functions too, so these two need not take all.
+    """
     with open_pair(worker, sides) as pair:
-        refuse_unknown(pair)
+        if not sets_others:
+            refuse_unknown(pair)
         forward, unlike = _sweep(worker, pair, stop_early)
         # The second is now held to the first. What the first cannot answer, or does alone, shows the other way round.
         turned = _turned(pair)

@@ -11,6 +11,7 @@ from parity_cli.drift.revisions import changed_and_not_run
 from parity_cli.reports.model import Block, Facts, Message, Report, Text
 from parity_cli.wording import counted, listed
 from parity_harness.jobs.pairs import Sides
+from parity_harness.model.function import Function
 from parity_harness.model.result import Diffed
 
 _FILES_SHOWN = 3
@@ -29,10 +30,12 @@ def diff_report(result: Diffed, sides: Sides) -> Report:
     notes, details = gap_blocks(compared.gaps, "Not compared")
     facts = list(binding_rows(*compared.bindings, names)) if sides.target is None else []
     facts += [row for block in notes if isinstance(block, Facts) for row in block.rows]
-    if not_run := changed_and_not_run(sides, compared):
-        facts.append(("Not run", f"{counted(len(not_run), 'changed file')}: {listed(not_run, most=_FILES_SHOWN)}"))
-    if not_run[_FILES_SHOWN:]:
-        details.append(Facts([("Changed, and not run", path) for path in not_run]))
+    assert isinstance(sides.reference, Function) and sides.reference.upstream and sides.candidate.upstream
+    trees = sides.reference.upstream, sides.candidate.upstream
+    not_run = changed_and_not_run(*trees, [compared], compared.candidate.file)
+    shown, hidden = not_run_blocks(not_run)
+    facts += shown
+    details += hidden
     origins = [("A", origin_text(before)), ("B", origin_text(after))]
     return Report(
         "diff",
@@ -54,3 +57,10 @@ def diff_report(result: Diffed, sides: Sides) -> Report:
         },
         closing=f"DIFF: {score.matched}/{score.run} cases agree",
     )
+
+
+def not_run_blocks(files: list[str]) -> tuple[list[tuple[str, str]], list[Block]]:
+    """Return the line that is always shown, and the whole list, which needs -v."""
+    line = ("Not run", f"{counted(len(files), 'changed file')}: {listed(files, most=_FILES_SHOWN)}")
+    everything = Facts([("Changed, and not run", path) for path in files])
+    return [line] if files else [], [everything] if files[_FILES_SHOWN:] else []

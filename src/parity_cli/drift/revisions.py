@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import posixpath
+from collections.abc import Sequence
 from dataclasses import replace
 
 from parity_cli.checking.sides import runtime_of, sweep_of
 from parity_cli.settings import Settings
+from parity_cli.upstream.source import from_package, package_files
 from parity_harness.jobs.pairs import Sides
 from parity_harness.model.function import Function
 from parity_harness.model.request import Names
 from parity_harness.model.result import Compared
-from parity_stubs.tree import Snapshot, Tree
+from parity_harness.trainers import convention_of
+from parity_stubs.fingerprint import fingerprint
+from parity_stubs.syntax import find_module
+from parity_stubs.tree import Tree
 
 
 def sides_of(settings: Settings, before: Function, after: Function, names: Names) -> Sides:
@@ -21,25 +26,28 @@ def sides_of(settings: Settings, before: Function, after: Function, names: Names
     return Sides(before, after, sweep, runtime_of(settings), before.interface, names, equals=True)
 
 
-def changed_and_not_run(sides: Sides, result: Compared) -> list[str]:
-    """Return the source files that differ between the two, and that neither ran. Those nearest the function lead."""
-    assert isinstance(sides.reference, Function) and sides.reference.upstream and sides.candidate.upstream
-    before, after = sides.reference.upstream, sides.candidate.upstream
-    old, new = _files(before), _files(after)
-    ran = {_from_package(before, path) for path in result.reference.upstream_files}
-    ran |= {_from_package(after, path) for path in result.candidate.upstream_files}
-    own = _from_package(after, result.candidate.file).lstrip("/")
-    changed = [path for path in old.keys() | new.keys() if old.get(path) != new.get(path) and path not in ran]
-    return sorted(changed, key=lambda path: (-len(posixpath.commonpath([path, own])), path))
+def identity(function: Function) -> str:
+    """Return what two revisions share only if the function runs the same code in both, with the same options."""
+    tree, interface = function.upstream, function.interface
+    assert tree is not None
+    if interface is not None:
+        code = convention_of(interface).fingerprint(tree, interface)
+        return repr((code, interface.fields, interface.options, interface.totals, interface.layout))
+    path, _, name = function.spec.partition(":")
+    module = find_module(tree, tree.module_at(path) or "")
+    assert module is not None
+    return fingerprint(tree, module, name.partition(".")[0])
 
 
-def _files(tree: Tree) -> dict[str, bytes]:
-    assert isinstance(tree.files, Snapshot)
-    return {_from_package(tree, path): content for path, content in tree.files.contents.items()}
+def changed_and_not_run(before: Tree, after: Tree, results: Sequence[Compared], near: str) -> list[str]:
+    """Return the source files that differ between the two, and that neither ran. Those near a module or a file lead."""
+    old, new = package_files(before), package_files(after)
+    sides = [side for result in results for side in (result.reference, result.candidate)]
+    ran = {from_package(after.package, path) for side in sides for path in side.upstream_files}
+    own = from_package(after.package, near if near.endswith(".py") else near.replace(".", "/")).lstrip("/")
+    changed = [path for path in old.keys() | new.keys() if _text(old.get(path)) != _text(new.get(path))]
+    return sorted(set(changed) - ran, key=lambda path: (-len(posixpath.commonpath([path, own])), path))
 
 
-def _from_package(tree: Tree, path: str) -> str:
-    """A repository has its package under src/, and a wheel at its top."""
-    parts = path.split("/")
-    starts = [place for place, part in enumerate(parts[:-1]) if part == tree.package]
-    return "/".join(parts[starts[-1] :]) if starts else path
+def _text(content: bytes | None) -> list[bytes] | None:
+    return None if content is None else content.splitlines()

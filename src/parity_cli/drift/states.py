@@ -6,16 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from parity_cli.checking.functions import target_in
+from parity_cli.drift.revisions import identity
 from parity_cli.progress import Progress
 from parity_cli.reports.safe_text import redact
 from parity_cli.upstream import Upstream
 from parity_cli.upstream.objects import Commit, Objects, Unreadable
 from parity_cli.upstream.repository import Repository
 from parity_harness.model.function import Function, Origin
-from parity_harness.trainers import convention_of, project_of
+from parity_harness.trainers import project_of
 from parity_stubs.errors import ParityError
-from parity_stubs.fingerprint import fingerprint
-from parity_stubs.syntax import find_module
 from parity_stubs.tree import Files, Tree
 
 
@@ -67,7 +66,7 @@ def stretches(
                 try:
                     origin = Origin(project.name, "git", redact(repository.location), None, commit.sha)
                     function = target_in(Upstream(origin, Tree(watched, project.package)), target, per_task=per_task)
-                    if (key := _identity(function)) not in states:
+                    if (key := identity(function)) not in states:
                         states[key] = replace(function, upstream=Tree(files, project.package).snapshot())
                     state = states[key]
                 except Unreadable:
@@ -92,18 +91,6 @@ def _line(objects: Objects, span: Span, start: str, end: str) -> tuple[list[Comm
         return [*first, *later], None
     later = [*objects.log("-1", parent), *later] if parent else later
     return [*first, *later], later[0]
-
-
-def _identity(function: Function) -> str:
-    """Return what two revisions share only if the function runs the same code in both, with the same options."""
-    tree, interface = function.upstream, function.interface
-    assert tree is not None
-    if interface is not None:
-        return repr((convention_of(interface).fingerprint(tree, interface), interface.fields, interface.options))
-    path, _, name = function.spec.partition(":")
-    module = find_module(tree, tree.module_at(path) or "")
-    assert module is not None
-    return fingerprint(tree, module, name.partition(".")[0])
 
 
 @dataclass(frozen=True)

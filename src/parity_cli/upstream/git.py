@@ -29,12 +29,12 @@ def start(
 
 
 def run(
-    git_dir: Path, *args: str, env: Mapping[str, str] = READ_ONLY, seconds: float | None = None
+    git_dir: Path, *args: str, env: Mapping[str, str] = READ_ONLY, seconds: float | None = None, stdin: str = ""
 ) -> subprocess.CompletedProcess[str]:
     """Run git to its end. Interrupted or out of time, it is asked to stop, so that it stops its helpers too."""
     with start(git_dir, *args, env=env, stderr=subprocess.PIPE) as process:
         try:
-            output, errors = process.communicate(timeout=seconds)
+            output, errors = process.communicate(stdin.encode(), timeout=seconds)
         finally:
             process.terminate()
     return subprocess.CompletedProcess(args, process.returncode, os.fsdecode(output), os.fsdecode(errors))

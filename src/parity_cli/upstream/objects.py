@@ -32,6 +32,15 @@ class Commit:
     subject: str
 
 
+@dataclass(frozen=True)
+class Edit:
+    """A file's blob before and after a commit, or None where there is no such file."""
+
+    path: str
+    before: str | None
+    after: str | None
+
+
 class Objects:
     def __init__(self, git_dir: Path) -> None:
         self.git_dir = git_dir
@@ -62,6 +71,34 @@ class Objects:
             raise Unreadable(f"git cannot walk the history of {self.git_dir}.")
         parts = text.split("\0")
         return [Commit(parts[at].split()[1], parts[at + 1], parts[at + 2]) for at in range(0, len(parts) - 1, 3)]
+
+    def first_parents(self, *tips: str) -> dict[str, str | None]:
+        """Return every commit that the tips lead to, each after its parents, with the first of those."""
+        text = self.ask("rev-list", "--parents", "--date-order", "--reverse", *tips, "--")
+        if text is None:
+            raise Unreadable(f"git cannot walk the history of {self.git_dir}.")
+        return {sha: next(iter(parents), None) for sha, *parents in map(str.split, text.splitlines())}
+
+    def edits(self, parents: Mapping[str, str | None]) -> dict[str, list[Edit]]:
+        """Return what each commit changes against the given parent. One that changes nothing is left out."""
+        pairs = "".join(f"{sha} {parent}\n" if parent else f"{sha}\n" for sha, parent in parents.items())
+        done = git.run(self.git_dir, "diff-tree", "--stdin", "-r", "-z", "--root", "--no-renames", stdin=pairs)
+        if done.returncode != 0:
+            raise self._unreadable("a folder of some commit")
+        edits: dict[str, list[Edit]] = {}
+        parts = iter(done.stdout.split("\0")[:-1])
+        for part in parts:
+            if not part.startswith(":"):
+                listed = edits[part] = []
+                continue
+            before, after = (sha if sha.strip("0") else None for sha in part.split()[2:4])
+            listed.append(Edit(next(parts), before, after))
+        return edits
+
+    def tags(self) -> dict[str, str]:
+        """Return a tag for each commit that has one."""
+        lines = self.ask("for-each-ref", "--format=%(refname:strip=2) %(objectname) %(*objectname)", "refs/tags") or ""
+        return {shas[-1]: name for name, *shas in map(str.split, reversed(lines.splitlines()))}
 
     def files(self, commit: str) -> CommitFiles:
         listing = self.ask("ls-tree", "-r", "-t", "-z", "--full-tree", commit)

@@ -20,7 +20,8 @@ T = TypeVar("T")
 
 _SHA = re.compile(r"[0-9a-fA-F]{7,40}")
 _REVISION = re.compile(r"(?P<name>(?![-+])[^\s~^:?*\[\\\x00]+)(?P<steps>([~^]\d*)*)")
-_EVERYTHING = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
+_TAGS = "+refs/tags/*:refs/tags/*"
+_EVERYTHING = ("+refs/heads/*:refs/heads/*", _TAGS)
 
 
 class Repository(ABC):
@@ -45,8 +46,13 @@ class Repository(ABC):
         return self.visit([rev], snapshot)
 
     @abstractmethod
-    def visit(self, revs: list[str], read: Callable[[Objects, list[str]], T], *, history: bool = False) -> T:
-        """Resolve `revs`, and call `read` with their shas. It is called again if objects had to be fetched anew."""
+    def visit(
+        self, revs: list[str], read: Callable[[Objects, list[str]], T], *, history: bool = False, tags: bool = False
+    ) -> T:
+        """Resolve `revs`, and call `read` with their shas. It is called again if objects had to be fetched anew.
+
+        With `history`, all their ancestors are there too, and with `tags`, every tag.
+        """
 
     def holds(self, commit: str) -> bool:
         """Tell whether a commit can be had with no network."""
@@ -63,7 +69,9 @@ class Local(Repository):
         if self.objects.ask("rev-parse", "--git-dir") is None:
             raise ParityError(f"{folder} is not the top of a git repository. For a plain folder, use --upstream-path.")
 
-    def visit(self, revs: list[str], read: Callable[[Objects, list[str]], T], *, history: bool = False) -> T:
+    def visit(
+        self, revs: list[str], read: Callable[[Objects, list[str]], T], *, history: bool = False, tags: bool = False
+    ) -> T:
         shas = [self._resolve(rev) for rev in revs]
         if history and self.objects.ask("rev-parse", "--is-shallow-repository") == "true":
             shallow = Path(self.objects.ask("rev-parse", "--git-path", "shallow") or "").read_text().split()
@@ -78,7 +86,7 @@ class Local(Repository):
             if not url:
                 raise
             with closing(Remote(url)) as remote:
-                return remote.visit(shas, read, history=history)
+                return remote.visit(shas, read, history=history, tags=tags)
 
     def _resolve(self, rev: str) -> str:
         _split(rev)
@@ -95,21 +103,29 @@ class Remote(Repository):
         self.cache = Cache(url)
         self.objects = Objects(self.cache.git_dir)
 
-    def visit(self, revs: list[str], read: Callable[[Objects, list[str]], T], *, history: bool = False) -> T:
+    def visit(
+        self, revs: list[str], read: Callable[[Objects, list[str]], T], *, history: bool = False, tags: bool = False
+    ) -> T:
+        def fetched() -> list[str]:
+            shas = [self._fetch(rev, history) for rev in revs]
+            if tags:
+                self.cache.fetch(_TAGS, whole_history=True)
+            return shas
+
         # Commits that are already here need no network, and no lock either, so a read-only cache serves them.
         with suppress(Unreadable):
-            if len(shas := [sha for rev in revs if (sha := self._cached(rev, history))]) == len(revs):
+            if not tags and len(shas := [sha for rev in revs if (sha := self._cached(rev, history))]) == len(revs):
                 return read(self.objects, shas)
         with self.cache.locked():
             try:
-                return read(self.objects, [self._fetch(rev, history) for rev in revs])
+                return read(self.objects, fetched())
             except (Unreadable, FetchFailed) as error:
                 if isinstance(error, FetchFailed) and self.cache.is_sound():
                     raise
                 self.cache.remote_has("HEAD")  # raises with no network, when what is left of the cache is precious
                 self.objects.close()
                 self.cache.discard()
-                return read(self.objects, [self._fetch(rev, history) for rev in revs])
+                return read(self.objects, fetched())
 
     def _cached(self, rev: str, history: bool) -> str | None:
         name, steps = _split(rev)

@@ -12,7 +12,7 @@ from parity_cli.upstream.paths import open_path
 from parity_cli.upstream.repository import Repository, open_location
 from parity_harness.model.function import Origin, Project
 from parity_stubs.errors import ParityError
-from parity_stubs.tree import Tree
+from parity_stubs.tree import Snapshot, Tree
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,23 @@ def open_installed(project: Project, python: str | None, file: str = "") -> Upst
     installed = find_installed(package, project.name if project.package else package, python)
     origin = Origin(project.name, "installed", str(installed.location), f"installed {installed.version or package}")
     return Upstream(origin, Tree(installed, project.package).snapshot())
+
+
+def package_files(tree: Tree) -> dict[str, bytes]:
+    """Return the content of each source file, by its path from the package on."""
+    assert isinstance(tree.files, Snapshot)
+    return {from_package(tree.package, path): content for path, content in tree.files.contents.items()}
+
+
+def from_package(package: str, path: str) -> str:
+    """A repository has its package under src/, a fork perhaps under a folder of its own, and a wheel at its top."""
+    parts = path.split("/")
+    if package not in parts[:-1]:
+        return path
+    start = parts.index(package)
+    while parts[start + 1] in (package, "src") and package in parts[start + 1 : -1]:
+        start += 1
+    return "/".join(parts[start:])
 
 
 @contextmanager

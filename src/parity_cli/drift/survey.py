@@ -1,0 +1,142 @@
+"""Compares every target of a project between two sources. One whose code and options are the same is not run."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from parity_cli.checking.sides import time_limit
+from parity_cli.drift.revisions import identity, sides_of
+from parity_cli.settings import Settings
+from parity_cli.upstream import Upstream
+from parity_cli.upstream.source import package_files
+from parity_cli.worker import Worker
+from parity_harness.jobs.diff import diff
+from parity_harness.jobs.pairs import Sides
+from parity_harness.model.function import Function, Project
+from parity_harness.model.interface import Interface
+from parity_harness.model.request import Names
+from parity_harness.model.result import Diffed
+from parity_harness.sides.channel import Stopped
+from parity_harness.trainers import is_in_a_file, offered, short_name
+from parity_harness.trainers.mapping import refuse_unknown_options
+from parity_stubs.errors import ParityError
+from parity_stubs.syntax import Module, find_module
+
+Status = Literal["changed", "not compared", "new", "gone", "same"]
+# A function, or the reason why it cannot be read.
+Found = Function | str
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What became of one target. It has a `result` if it was run, and a `reason` if it could not be compared.
+
+    `is_lost` means that it is one of the trainer's own targets, and that the reason is no old one which both share.
+    """
+
+    name: str
+    status: Status
+    result: Diffed | None = None
+    sides: Sides | None = None
+    reason: str | None = None
+    is_lost: bool = False
+
+
+@dataclass(frozen=True)
+class Survey:
+    worker: Worker
+    settings: Settings
+    project: Project
+    before: Upstream
+    after: Upstream
+    names: Names
+
+    def entries(self) -> list[Entry]:
+        """Return the trainer's targets, and then the other functions of the module that holds them."""
+        old, new = _targets(self.project, self.before), _targets(self.project, self.after)
+        for ours, theirs, upstream in ((new, old, self.after), (old, new, self.before)):
+            ours |= dict(_moved(upstream, ours, theirs))
+        claimed = {_function_name(item) for item in (*old.values(), *new.values()) if isinstance(item, Function)}
+        old |= _other_functions(self.project, self.before, claimed)
+        new |= _other_functions(self.project, self.after, claimed)
+        entries = [self._entry(name, old.get(name), new.get(name)) for name in {**old, **new}]
+
+        taken = [item.interface for item in (*old.values(), *new.values()) if isinstance(item, Function)]
+        taken += [binding.own for entry in entries if entry.result for binding in entry.result.compared.bindings]
+        refuse_unknown_options(self.settings.set, list(filter(None, taken)), "No target")
+        return entries
+
+    def _entry(self, name: str, before: Found | None, after: Found | None) -> Entry:
+        if before is None or after is None:
+            return Entry(name, "new" if before is None else "gone")
+        if isinstance(before, str) or isinstance(after, str):
+            reason = f"at {self.names.candidate}, {after}" if isinstance(after, str) else None
+            reason = reason or f"at {self.names.reference}, {before}"
+            return Entry(name, "not compared", reason=reason, is_lost=type(before) is not type(after))
+        if identity(before) == identity(after):
+            return Entry(name, "same")
+        sides = sides_of(self.settings, before, after, self.names)
+        self.worker.begin(time_limit(self.settings), f"Comparing {name}")
+        try:
+            result = diff(self.worker, sides, stop_early=True, sets_others=True)
+        except Stopped:
+            raise
+        except ParityError as error:
+            return Entry(name, "not compared", reason=str(error), is_lost=not is_in_a_file(name))
+        return Entry(name, "changed" if result.compared.findings else "same", result, sides)
+
+
+def _targets(project: Project, upstream: Upstream) -> dict[str, Found]:
+    """Return the targets by their shortest names. A source that lacks the project's module has none."""
+    if upstream.tree.find(project.package) is None:
+        raise ParityError(f"{upstream.origin.revision} holds no package {project.package}. Is it {project.name}?")
+    try:
+        offers = offered(project, upstream.tree)
+    except ParityError:
+        if upstream.tree.find(project.module):
+            raise
+        return {}
+    short = [short_name(name) for name in offers]
+    return {
+        name if short.count(short_name(name)) > 1 else short_name(name): _read(read, upstream)
+        for name, read in offers.items()
+    }
+
+
+def _read(read: Callable[[], Interface], upstream: Upstream) -> Found:
+    try:
+        interface = read()
+    except ParityError as error:
+        return str(error)
+    return Function(interface.function, upstream.origin, upstream=upstream.tree, interface=interface)
+
+
+def _moved(upstream: Upstream, ours: dict[str, Found], theirs: dict[str, Found]) -> Iterator[tuple[str, Function]]:
+    """Yield each target of the other side whose function lies here too, in one file of some other name."""
+    files = package_files(upstream.tree)
+    for name, other in theirs.items():
+        if name not in ours and isinstance(other, Function):
+            function = _function_name(other)
+            holders = [path for path, content in files.items() if f"\ndef {function}(".encode() in content]
+            if len(holders) == 1:
+                yield name, Function(f"{holders[0]}:{function}", upstream.origin, upstream=upstream.tree)
+
+
+def _other_functions(project: Project, upstream: Upstream, claimed: set[str]) -> dict[str, Found]:
+    """Return the public functions beside the targets, such as a KL estimate or a loss that a fork has added."""
+    module = find_module(upstream.tree, project.module)
+    path = f"{project.module.replace('.', '/')}.py"
+    specs = [f"{path}:{name}" for name in _public_functions(module) if name not in claimed] if module else []
+    return {spec: Function(spec, upstream.origin, upstream=upstream.tree) for spec in specs}
+
+
+def _public_functions(module: Module) -> list[str]:
+    names = (node.name for node in module.node.body if isinstance(node, ast.FunctionDef))
+    return [name for name in names if not name.startswith("_")]
+
+
+def _function_name(function: Function) -> str:
+    return function.spec.rpartition(":")[2]

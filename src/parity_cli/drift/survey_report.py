@@ -1,0 +1,144 @@
+"""The report of a diff of every target."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, get_args
+
+from parity_cli.checking.findings import finding_message
+from parity_cli.checking.gaps import cases_data, gap_warnings, not_checked
+from parity_cli.checking.provenance import origin_data, origin_text
+from parity_cli.drift.changes import changes_between, grouped
+from parity_cli.drift.diff_report import not_run_blocks
+from parity_cli.drift.revisions import changed_and_not_run
+from parity_cli.drift.survey import Entry, Status, Survey
+from parity_cli.reports.model import Block, Facts, Message, Report, Text
+from parity_cli.wording import listed
+from parity_harness.model.result import Finding
+
+# The findings whose smallest case is printed without -v.
+_SHOWN_IN_FULL = 2
+
+
+def survey_report(survey: Survey, entries: Sequence[Entry], again: str) -> Report:
+    """`again` is the command that compares the same two sources, less its target."""
+    names, counts = survey.names, Counter(entry.status for entry in entries)
+    findings = _findings(entries, (names.reference, names.candidate))
+    results = [entry.result.compared for entry in entries if entry.result]
+    not_run = changed_and_not_run(survey.before.tree, survey.after.tree, results, survey.project.module)
+    shown, hidden = not_run_blocks(not_run)
+    facts = [*_by_status(entries, most=8), *shown]
+    if first := next((entry for entry in entries if entry.status == "changed"), None):
+        facts.append(("One in full", f"{again} --target {first.name}"))
+    origins = [("A", origin_text(survey.before.origin)), ("B", origin_text(survey.after.origin))]
+    rest = findings[_SHOWN_IN_FULL:]
+    error = None if findings else _error(entries)
+    headline = "DIFFERENT" if findings else "NOT COMPARED" if error else "SAME NUMBERS"
+    return Report(
+        "diff",
+        title=f"{headline}  {survey.project.name}, {names.reference} -> {names.candidate}",
+        findings=[*findings[:_SHOWN_IN_FULL], *map(_in_brief, rest)],
+        warnings=list(map(Message, _warnings(entries, names.candidate))),
+        blocks=[Facts(facts)],
+        details=[
+            *(block for item in rest for block in (Text(item.message), *item.blocks)),
+            *_details(entries),
+            *hidden,
+            Facts([*_by_status(entries, most=len(entries)), *origins]),
+        ],
+        data={
+            "target": survey.project.name,
+            "a": origin_data(survey.before.origin),
+            "b": origin_data(survey.after.origin),
+            "targets": list(map(_entry_data, entries)),
+            "changes": [{**change, "target": entry.name} for entry in entries for change in _changes_data(entry)],
+            "not_run": not_run,
+        },
+        closing="DIFF: " + ", ".join(f"{counts[status]} {status}" for status in get_args(Status) if counts[status]),
+        error=error,
+    )
+
+
+def _findings(entries: Sequence[Entry], columns: tuple[str, str]) -> list[Message]:
+    """A change in a shared helper shows in many targets, and is one finding."""
+    groups: dict[object, list[tuple[Entry, Finding]]] = {}
+    for entry in entries:
+        for finding in entry.result.compared.findings if entry.result else ():
+            is_explained = finding.cause or finding.waivers
+            key = (finding.kind, finding.cause and finding.cause.text, finding.waivers) if is_explained else entry.name
+            groups.setdefault((finding.message, key), []).append((entry, finding))
+    messages = []
+    for group in groups.values():
+        entry, finding = group[0]
+        assert entry.result is not None
+        # A sweep that stops early has no count of cases worth quoting.
+        message = finding_message(replace(finding, cases=None), entry.result.compared, columns)
+        targets = list(dict.fromkeys(entry.name for entry, _ in group))
+        text = f"{listed(list(map(_brief, targets)), most=3)}: {message.message}"
+        messages.append(replace(message, message=text, data={**message.data, "targets": targets}, file=None, line=None))
+    return messages
+
+
+def _in_brief(finding: Message) -> Message:
+    return replace(finding, blocks=[block for block in finding.blocks if isinstance(block, Facts)])
+
+
+def _error(entries: Sequence[Entry]) -> str | None:
+    if lost := [entry for entry in entries if entry.is_lost]:
+        return f"Cannot compare {listed([entry.name for entry in lost])}. For the first: {lost[0].reason}"
+    if not any(entry.status == "same" for entry in entries):
+        return "The two have no target in common. Name one function with --target FILE:FUNCTION."
+    return None
+
+
+def _warnings(entries: Sequence[Entry], after: str) -> Iterator[str]:
+    if gone := [_brief(entry.name) for entry in entries if entry.status == "gone"]:
+        yield f"{after} no longer has {listed(gone)}."
+    yield from (f"{entry.name} was not compared: {entry.reason}" for entry in entries if entry.is_lost)
+    targets: dict[str, list[str]] = {}
+    for entry in entries:
+        if entry.result and entry.status == "same":
+            hazards = [f"{change.message}." for change in changes_between(entry.result) if change.kind == "hazard"]
+            for text in (*hazards, *gap_warnings(entry.result.compared.gaps)):
+                targets.setdefault(text, []).append(_brief(entry.name))
+    yield from (f"{listed(names, most=3)}: {text}" for text, names in targets.items())
+
+
+def _by_status(entries: Sequence[Entry], most: int) -> Iterator[tuple[str, str]]:
+    for status in get_args(Status):
+        if names := [_brief(entry.name) for entry in entries if entry.status == status]:
+            yield status.capitalize(), listed(names, most=most)
+    edited = [entry for entry in entries if entry.status == "same" and entry.result and changes_between(entry.result)]
+    if edited:
+        yield "Same numbers, with other inputs, options or metrics", listed([_brief(e.name) for e in edited], most=most)
+
+
+def _details(entries: Sequence[Entry]) -> Iterator[Block]:
+    for entry in entries:
+        rows = grouped(changes_between(entry.result)) if entry.result else []
+        rows += [("Not compared", entry.reason)] if entry.reason else []
+        if rows:
+            yield Text("\n".join([entry.name, *(f"  {label}: {text}" for label, text in rows)]))
+
+
+def _entry_data(entry: Entry) -> dict[str, Any]:
+    compared = entry.result.compared if entry.result else None
+    return {
+        "name": entry.name,
+        "status": entry.status,
+        "reason": entry.reason,
+        "cases": cases_data(compared.score) if compared else None,
+        "not_compared": not_checked(compared.gaps) if compared else [],
+    }
+
+
+def _changes_data(entry: Entry) -> list[dict[str, str]]:
+    changes = changes_between(entry.result) if entry.result else ()
+    return [{"kind": change.kind, "message": change.message} for change in changes]
+
+
+def _brief(target: str) -> str:
+    """Leave out the file of a function that is no registered target."""
+    return target.rpartition(":")[2] if ".py:" in target else target
