@@ -31,7 +31,31 @@ def reachable(tree: Tree, module: Module, name: str) -> list[Statement]:
 
 def fingerprint(tree: Tree, module: Module, name: str) -> str:
     """Return a digest that is the same for two revisions only if `name` runs the same code in both."""
-    return hashlib.sha256("\n".join(filter(None, map(_code, reachable(tree, module, name)))).encode()).hexdigest()
+    statements = reachable(tree, module, name)
+    texts = (_members_used(statement, statements) or _code(statement) for statement in statements)
+    return hashlib.sha256("\n".join(filter(None, texts)).encode()).hexdigest()
+
+
+def _members_used(statement: Statement, statements: list[Statement]) -> str | None:
+    """Return the members of a plain Enum that the statements name. None if it is no such class, or is used whole.
+
+    A trainer lists its estimators in one, and a new member changes none of the others.
+    """
+    node = statement.node
+    if not isinstance(node, ast.ClassDef) or not any(ast.unparse(base).endswith("Enum") for base in node.bases):
+        return None
+    members = {ast.unparse(item.targets[0]): item.value for item in node.body if isinstance(item, ast.Assign)}
+    has_methods = not all(isinstance(item, ast.Assign | ast.Expr) for item in node.body)
+    if has_methods or not all(isinstance(value, ast.Constant) for value in members.values()):
+        return None
+    nodes = [inner for other in statements for inner in ast.walk(other.node)]
+    annotations = [inner.annotation for inner in nodes if isinstance(inner, ast.arg) and inner.annotation]
+    named = [inner for inner in nodes if isinstance(inner, ast.Attribute) and inner.attr in members]
+    harmless = {inner for outer in (*annotations, *named) for inner in ast.walk(outer)}
+    if any(isinstance(inner, ast.Name) and inner.id == node.name and inner not in harmless for inner in nodes):
+        return None
+    used = sorted(f"{inner.attr} = {ast.unparse(members[inner.attr])}" for inner in named)
+    return repr((node.name, *map(ast.unparse, node.bases), used))
 
 
 @lru_cache(maxsize=1024)

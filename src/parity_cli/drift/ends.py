@@ -1,4 +1,4 @@
-"""Opens the two ends of a diff. Given one, it finds the other: a fork's nearest upstream commit, or the project's pin."""
+"""Opens the two ends of a diff. Given one, it finds the other: a fork's nearest commit, or the project's pin."""
 
 from __future__ import annotations
 

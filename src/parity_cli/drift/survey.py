@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from parity_cli.checking.sides import time_limit
+from parity_cli.checking.sides import runtime_of, time_limit
 from parity_cli.drift.revisions import identity, sides_of
 from parity_cli.settings import Settings
 from parity_cli.upstream import Upstream
 from parity_cli.upstream.source import package_files
 from parity_cli.worker import Worker
 from parity_harness.jobs.diff import diff
-from parity_harness.jobs.pairs import Sides
+from parity_harness.jobs.recordings import try_alone
 from parity_harness.model.function import Function, Project
+from parity_harness.model.gaps import Severity
 from parity_harness.model.interface import Interface
 from parity_harness.model.request import Names
 from parity_harness.model.result import Diffed
 from parity_harness.sides.channel import Stopped
 from parity_harness.trainers import is_in_a_file, offered, short_name
 from parity_harness.trainers.mapping import refuse_unknown_options
+from parity_harness.trainers.names import role_of
 from parity_stubs.errors import ParityError
 from parity_stubs.syntax import Module, find_module
 
@@ -32,17 +34,13 @@ Found = Function | str
 
 @dataclass(frozen=True)
 class Entry:
-    """What became of one target. It has a `result` if it was run, and a `reason` if it could not be compared.
-
-    `is_lost` means that it is one of the trainer's own targets, and that the reason is no old one which both share.
-    """
+    """What became of one target. It has a `result` if it was run, or else a `reason` and how much that weighs."""
 
     name: str
     status: Status
     result: Diffed | None = None
-    sides: Sides | None = None
     reason: str | None = None
-    is_lost: bool = False
+    severity: Severity = "note"
 
 
 @dataclass(frozen=True)
@@ -75,18 +73,31 @@ class Survey:
         if isinstance(before, str) or isinstance(after, str):
             reason = f"at {self.names.candidate}, {after}" if isinstance(after, str) else None
             reason = reason or f"at {self.names.reference}, {before}"
-            return Entry(name, "not compared", reason=reason, is_lost=type(before) is not type(after))
+            is_old = isinstance(before, str) and isinstance(after, str)
+            return Entry(name, "not compared", reason=reason, severity="note" if is_old else "error")
         if identity(before) == identity(after):
             return Entry(name, "same")
         sides = sides_of(self.settings, before, after, self.names)
         self.worker.begin(time_limit(self.settings), f"Comparing {name}")
+        if (reason := self._why_not(after)) and self._why_not(before):
+            return Entry(name, "not compared", reason=f"neither can be run. {reason}", severity="warning")
         try:
             result = diff(self.worker, sides, stop_early=True, sets_others=True)
         except Stopped:
             raise
         except ParityError as error:
-            return Entry(name, "not compared", reason=str(error), is_lost=not is_in_a_file(name))
-        return Entry(name, "changed" if result.compared.findings else "same", result, sides)
+            return Entry(name, "not compared", reason=str(error), severity="warning" if is_in_a_file(name) else "error")
+        return Entry(name, "changed" if result.compared.findings else "same", result)
+
+    def _why_not(self, function: Function) -> str | None:
+        function = replace(function, roles=self.settings.input, given=self.settings.set)
+        try:
+            try_alone(self.worker, function, runtime_of(self.settings))
+        except Stopped:
+            raise
+        except ParityError as error:
+            return str(error)
+        return None
 
 
 def _targets(project: Project, upstream: Upstream) -> dict[str, Found]:
@@ -134,8 +145,9 @@ def _other_functions(project: Project, upstream: Upstream, claimed: set[str]) ->
 
 
 def _public_functions(module: Module) -> list[str]:
-    names = (node.name for node in module.node.body if isinstance(node, ast.FunctionDef))
-    return [name for name in names if not name.startswith("_")]
+    """Return those that take an array."""
+    nodes = (node for node in module.node.body if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"))
+    return [node.name for node in nodes if any(role_of(item.arg) for item in (*node.args.args, *node.args.kwonlyargs))]
 
 
 def _function_name(function: Function) -> str:

@@ -86,7 +86,7 @@ def _in_brief(finding: Message) -> Message:
 
 
 def _error(entries: Sequence[Entry]) -> str | None:
-    if lost := [entry for entry in entries if entry.is_lost]:
+    if lost := [entry for entry in entries if entry.severity == "error"]:
         return f"Cannot compare {listed([entry.name for entry in lost])}. For the first: {lost[0].reason}"
     if not any(entry.status == "same" for entry in entries):
         return "The two have no target in common. Name one function with --target FILE:FUNCTION."
@@ -96,7 +96,8 @@ def _error(entries: Sequence[Entry]) -> str | None:
 def _warnings(entries: Sequence[Entry], after: str) -> Iterator[str]:
     if gone := [_brief(entry.name) for entry in entries if entry.status == "gone"]:
         yield f"{after} no longer has {listed(gone)}."
-    yield from (f"{entry.name} was not compared: {entry.reason}" for entry in entries if entry.is_lost)
+    if unknown := [_brief(entry.name) for entry in entries if entry.severity != "note"]:
+        yield f"The code of {listed(unknown)} has changed, and could not be compared. -v says why."
     targets: dict[str, list[str]] = {}
     for entry in entries:
         if entry.result and entry.status == "same":
