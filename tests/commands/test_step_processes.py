@@ -110,7 +110,11 @@ def test_a_time_out_leaves_no_process_and_no_scratch_folder(tmp_path, monkeypatc
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
 def test_no_process_outlives_the_command(stop, code, tmp_path):
     runs = ["--run", script(STUBBORN)] * 2
-    with subprocess.Popen([*PARITY, "step", *runs], env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+    with subprocess.Popen(
+        [*PARITY, "step", *runs],
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a job in the background inherits it ignored
+    ) as process:
         wait_for(Path("up").exists)
         process.send_signal(stop)
     assert process.returncode == code

@@ -66,7 +66,7 @@ def test_the_documented_fault_shrinks_and_replays_until_it_is_mended(project):
     finding = documented(COMMANDS[1]).json["findings"][0]
     assert finding["tokens"] == 1
     replayed = command("replay", finding["counterexample"])
-    assert replayed.code == 1 and "a recording of verl verl-0.9.1" in replayed.stdout
+    assert replayed.code == 1 and "a recording of verl compute_policy_loss_vanilla at verl-0.9.1" in replayed.stdout
     file.write_text(right)
     assert command("replay", finding["counterexample"]).code == 0
 
@@ -151,5 +151,6 @@ def test_history_finds_a_change_that_needs_an_empty_row_and_one_mode(verl_clone)
     run = command("history", *span, "--target", "verl:vanilla", "--seeds", 1)
     (change,), (other,) = run.json["changes"], run.json["other_changes"]
     assert change["commit"].startswith("4424616d7")
-    assert "Hazard changed: NaN -> finite (given a row with no active token)" in change["what"]
+    assert {"The loss and its gradient differ", "The loss is NaN where this commit's is finite"} <= {*change["what"]}
+    assert any("a row has no active token" in line for line in change["what"])
     assert other["what"] == ["Returns: 4 values -> (loss, metrics)"]
