@@ -9,6 +9,17 @@ Kind = Literal["float", "int", "bool", "choice", "other"]
 
 
 @dataclass(frozen=True)
+class Need:
+    """The trainer refuses an option that is off its default, or has one of the values `when`, unless `option` is
+    `value`. Where that is a number, any but 0 will do.
+    """
+
+    option: str
+    value: Any
+    when: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
 class Option:
     """`required` means that the source gives no usable default; `unread` holds one that is not a constant."""
 
@@ -23,6 +34,7 @@ class Option:
     gt: float | None = None
     le: float | None = None
     lt: float | None = None
+    needs: tuple[Need, ...] = ()
 
     @property
     def bounds(self) -> str:

@@ -14,6 +14,8 @@ MAX_FILE_BYTES = 4 << 20
 MAX_SNAPSHOT_BYTES = 128 << 20
 MAX_PACKAGE_DEPTH = 32
 SOURCE_SUFFIXES = (".py", ".yaml")  # older verl keeps its defaults in YAML alone
+# Up to v0.6.0, NeMo-RL kept its defaults outside its package.
+EXAMPLE_CONFIG = "examples/configs/grpo_math_1B.yaml"
 
 
 class Files(Protocol):
@@ -124,6 +126,8 @@ class Tree:
                     size += len(contents[path])
                 if size > MAX_SNAPSHOT_BYTES:
                     raise ParityError(f"Upstream has over {MAX_SNAPSHOT_BYTES >> 20} MiB of Python source.")
+        if (example := self.files.read(EXAMPLE_CONFIG)) is not None:
+            contents[EXAMPLE_CONFIG] = example
         return Tree(Snapshot(contents), self.package)
 
     def _is_sibling(self, top: str) -> bool:
@@ -154,7 +158,9 @@ class Tree:
         return roots
 
     def _holds_package(self, folder: str, inside: Mapping[str, bool]) -> bool:
-        names = [name for name, is_folder in inside.items() if is_folder and self.package in ("", name)]
+        names = [
+            name for name, is_folder in inside.items() if is_folder and (name == self.package or self._is_sibling(name))
+        ]
         return any("__init__.py" in self.files.entries(f"{folder}/{name}") for name in names)
 
     def _source_files(self, folder: str, *, is_root: bool = False) -> Iterator[str]:

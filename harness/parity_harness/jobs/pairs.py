@@ -140,7 +140,16 @@ def invariances_of(*sides: Interface) -> list[Invariance]:
 
 def _mapper(sides: Sides, reference: Interface, candidate: Interface) -> Mapper:
     always_passed = convention_of(reference).always_passed
+    if reference.convention == candidate.convention:
+        reference, candidate = _also_taking(reference, candidate), _also_taking(candidate, reference)
     return Mapper(reference, candidate, sides.sweep.given, sides.sweep.names, always_passed, sides.equals, sides.names)
+
+
+def _also_taking(side: Interface, other: Interface) -> Interface:
+    """An option that both accept and only `other` reads is swept, since ignoring it is a difference."""
+    ignored = {option.name: option for option in side.ignored if option.name not in side.names}
+    added = [replace(o, default=ignored[o.name].default) for o in other.options if o.name in ignored]
+    return replace(side, options=(*side.options, *added))
 
 
 def _paired(sides: Sides, reference: Side, candidate: ForkedSide, theirs: Description, ours: Description) -> Pair:

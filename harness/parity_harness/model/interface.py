@@ -95,6 +95,8 @@ class Interface:
     layout: str = ""
     unchecked: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()
+    # Options that its trainer accepts and this function never reads. Another revision of it may.
+    ignored: tuple[Option, ...] = ()
 
     @property
     def function_name(self) -> str:

@@ -76,4 +76,22 @@ class Plan:
             if name not in case.options or case.options[name] not in values:
                 number = zlib.crc32(repr((name, case.regime, case.seed, case.size, case.scale)).encode())
                 changes[name] = values[number % len(values)]
+        changes |= self._needed(case.options | changes)
         return case.with_options(changes) if changes else case
+
+    def _needed(self, drawn: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the changes without which the trainer would refuse these options. What the user fixed prevails."""
+        interface, changes = self.problem.interface, {}
+        names = {option.name for option in interface.options}
+        for option in sorted((item for item in interface.options if item.needs), key=lambda o: o.name in self.fixed):
+            for need in option.needs:
+                values = {**interface.defaults, **drawn, **changes}
+                value, other = values.get(option.name), values.get(need.option)
+                applies = value in need.when if need.when else value != option.default
+                if not applies or other == need.value or (other and type(need.value) in (int, float)):
+                    continue
+                if need.option in names and need.option not in self.fixed:
+                    changes[need.option] = need.value
+                elif option.name not in self.fixed and need.option in values:
+                    changes[option.name] = option.default
+        return changes

@@ -7,16 +7,26 @@ from dataclasses import replace
 from parity_harness.model.function import Project
 from parity_harness.model.interface import ROWS, Field, Interface
 from parity_harness.trainers.base import Convention
+from parity_harness.trainers.liger import LigerGrpo
+from parity_harness.trainers.nemo_rl import NemoClippedPg
+from parity_harness.trainers.openrlhf import OpenRlhfPolicy
 from parity_harness.trainers.plain import Plain
 from parity_harness.trainers.prime_rl import PrimeLoss
+from parity_harness.trainers.skyrl import SkyRlLoss
+from parity_harness.trainers.slime import SlimePolicy
+from parity_harness.trainers.trl.dpo import TrlDpo
+from parity_harness.trainers.trl.grpo import TrlGrpo
+from parity_harness.trainers.trl.rloo import TrlRloo
 from parity_harness.trainers.verl import VerlAdvantage, VerlLoss
 from parity_stubs.errors import ParityError, suggest
 from parity_stubs.tree import Snapshot, Tree
 
 PLAIN = Plain()
-CONVENTIONS: dict[str, Convention] = {
-    convention.name: convention for convention in (PLAIN, PrimeLoss(), VerlLoss(), VerlAdvantage())
-}
+_TRAINERS = (
+    *(PrimeLoss(), VerlLoss(), VerlAdvantage(), TrlGrpo(), TrlRloo(), TrlDpo()),
+    *(OpenRlhfPolicy(), SkyRlLoss(), NemoClippedPg(), SlimePolicy(), LigerGrpo()),
+)
+CONVENTIONS: dict[str, Convention] = {convention.name: convention for convention in (PLAIN, *_TRAINERS)}
 PROJECTS = {item.project.name: item.project for item in CONVENTIONS.values() if item is not PLAIN}
 
 

@@ -93,8 +93,12 @@ def functions(entry: Module, family: Family) -> dict[str, ast.FunctionDef]:
     return found
 
 
+def draws_random_numbers(node: ast.FunctionDef) -> bool:
+    return any(isinstance(item, ast.Attribute) and item.attr in _RANDOM for item in ast.walk(node))
+
+
 def read_function(tree: Tree, entry: Module, family: Family, name: str, node: ast.FunctionDef) -> Interface:
-    if any(isinstance(item, ast.Attribute) and item.attr in _RANDOM for item in ast.walk(node)):
+    if draws_random_numbers(node):
         raise ParityError(f"{node.name} draws random numbers, so two correct versions of it need not agree.")
     module = find_module(tree, family.config[0])
     place = find_class(tree, module, family.config[1]) if module else None
