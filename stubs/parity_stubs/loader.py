@@ -16,6 +16,7 @@ import sysconfig
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
@@ -159,11 +160,11 @@ class Loader:
             try:
                 return evaluate()(decorated)
             except StandInUsed:
-                name = getattr(decorated, "__name__", "")
-                if isinstance(decorated, type):
-                    self.undecorated[name] = text
-                    return decorated
-                return Undecorated(decorated, text, lambda: self.undecorated.update({name: text}))
+                note = partial(self.undecorated.update, {getattr(decorated, "__name__", ""): text})
+                if not isinstance(decorated, type):
+                    return Undecorated(decorated, text, note)
+                decorated.__init__ = Undecorated(decorated.__init__, text, note)  # type: ignore[misc]
+                return decorated
 
         return apply
 

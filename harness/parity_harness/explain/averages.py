@@ -9,10 +9,12 @@ from functools import partial
 import numpy as np
 
 from parity_harness.explain.evidence import Evidence, combine
+from parity_harness.judge.outcome import Outcome
 from parity_harness.model.case import Array, Case, Expectation, Observation
 from parity_harness.model.result import Cause
 
 _MAX_ROWS = 8
+_VARIANCE_EPSILON = 1e-8
 # Each gives the rows' weights, from their counts of active tokens.
 _WEIGHTS: dict[str, Callable[[Array], Array]] = {
     "a mean of means: each row is averaged on its own, and then the rows": lambda counts: np.ones(len(counts)),
@@ -64,3 +66,28 @@ def _by_rows(evidence: Evidence, weights: Callable[[Array], Array], case: Case) 
         whole = replace(alone, observation=observation, gradient_scales=placed(alone.gradient_scales))
         parts.append((float(share), float(share), replace(whole, terms=interface.tokens(case))))
     return combine(*parts)
+
+
+def whitening(evidence: Evidence) -> Cause | None:
+    """One side's advantages are the other's, brought to mean 0 and deviation 1 over the active tokens."""
+    interface, names = evidence.interface, evidence.names
+    if "reward" not in interface.by_role:
+        return None
+
+    def is_whitened(outcome: Outcome, white: Observation, raw: Observation) -> bool:
+        assert white.value is not None and raw.value is not None
+        active = interface.active(outcome.case)
+        advantages = raw.value[0][active]
+        expected = (advantages - advantages.mean()) / np.sqrt(advantages.var(ddof=1) + _VARIANCE_EPSILON)
+        is_rest_equal = np.allclose(white.value[1:, active], raw.value[1:, active], rtol=1e-3, atol=1e-6)
+        return bool(is_rest_equal and np.allclose(white.value[0][active], expected, atol=0.02))
+
+    # Rewards that are equal, or nearly, leave only rounding to whiten.
+    failing = [item for item in evidence.failing if item is evidence.smallest or "equal" not in item.case.regime]
+    if len(failing) < 2:
+        return None
+    if all(is_whitened(item, item.expectation.observation, item.observed) for item in failing):
+        return Cause("whitening", f"advantages that are not whitened over the batch, as {names.reference}'s are")
+    if all(is_whitened(item, item.observed, item.expectation.observation) for item in failing):
+        return Cause("whitening", f"advantages that are whitened over the batch, as {names.reference}'s are not")
+    return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from parity_harness.explain import circumstances, operations
-from parity_harness.explain.averages import other_average
+from parity_harness.explain.averages import other_average, whitening
 from parity_harness.explain.evidence import Evidence
 from parity_harness.explain.region import trust_region
 from parity_harness.explain.substitutions import substitution
@@ -22,6 +22,7 @@ _EXACT = (
     operations.other_correction,
     wrong_factor,
     other_average,
+    whitening,
     operations.extra_operation,
     operations.missing_operation,
 )

@@ -128,7 +128,7 @@ class Check:
                 how = "gives another result"
             else:
                 continue
-            start = f"{wording.sentence_start(names.reference)} stays finite on {probe.case.probe}"
+            start = f"{wording.sentence_start(names.reference)} stays finite with {probe.case.probe}"
             yield f"{start}, and {names.candidate} {how}. Such a batch would spoil a step."
             return
 

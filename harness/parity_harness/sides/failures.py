@@ -15,6 +15,8 @@ from parity_stubs.stand_ins import StandInUsed
 
 _OURS = ("/parity_harness/", "/parity_stubs/")
 _NO_MEMORY = re.compile("can't allocate memory|bad_alloc")
+_ABOUT_FLOAT32 = re.compile(r"float32|fp32|torch\.float\b", re.IGNORECASE)
+_ABOUT_DTYPE = re.compile(r"float32|fp32|float64|fp64|double|dtype", re.IGNORECASE)
 _NO_GPU = re.compile(r"\b(cuda|gpus?|nvidia|npu|xpu|mps)\b|is_cuda|active drivers", re.IGNORECASE)
 
 
@@ -43,6 +45,21 @@ def cannot_run_here(error: BaseException, who: str) -> ParityError | None:
             f"Triton's interpreter cannot run {who}'s kernel{place}: {_first_line(error)}. Use --device cuda."
         )
     return None
+
+
+def refuses_dtype(error: Exception, dtype: str) -> bool:
+    """Tell whether a function raised only for want of float32.
+
+    No trainer passes float64, so any error that is about it counts. Some do pass 16 bits, so there only a deliberate
+    refusal does.
+    """
+    is_deliberate = isinstance(error, AssertionError | ValueError | TypeError | NotImplementedError)
+    innermost = traceback.extract_tb(error.__traceback__)[-1]
+    line = innermost.line or ""
+    if dtype == "float64":
+        return bool(_ABOUT_DTYPE.search(f"{error} {line if is_deliberate else ''}"))
+    is_own = line.startswith(("assert", "raise"))
+    return dtype != "float32" and is_deliberate and is_own and bool(_ABOUT_FLOAT32.search(f"{error} {line}"))
 
 
 def failed_import(error: ImportError, who: str) -> ParityError:

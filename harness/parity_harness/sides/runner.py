@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import traceback
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -19,7 +20,7 @@ from parity_harness.model.trace import Trace
 from parity_harness.problems import problem_of
 from parity_harness.problems.base import Problem
 from parity_harness.relations.base import Inputs, Invariance
-from parity_harness.sides.failures import cannot_run_here, failed_import
+from parity_harness.sides.failures import cannot_run_here, failed_import, refuses_dtype
 from parity_harness.sides.tracing import Tracer
 from parity_harness.trainers.base import Arguments, BadReturn, Call, Returned
 from parity_stubs.errors import ParityError
@@ -44,6 +45,8 @@ class Runner:
     device: torch.device
     files: Collection[str] = ()
     who: str = "the function"
+    # Those that it would not take, and in whose place it was given float32.
+    refused_dtypes: set[str] = dataclasses.field(default_factory=set)
 
     @property
     def interface(self) -> Interface:
@@ -111,7 +114,15 @@ class Runner:
                 own_inputs[own.name] = self._laid_out(own_inputs[own.name], shared.axes, own.axes, inputs)
         options = {own: case.options[shared] for own, shared in binding.options.items() if shared in case.options}
         totals = case.totals if binding.own.totals else None
-        return self._checked(self.call(Arguments(own_inputs, {**binding.fallbacks, **options}, totals, case.packed)))
+        arguments = Arguments(own_inputs, {**binding.fallbacks, **options}, totals, case.packed)
+        try:
+            return self._checked(self.call(arguments))
+        except Exception as error:
+            if not refuses_dtype(error, case.dtype):
+                raise
+        returned = self._checked(self.call(replace(arguments, inputs=_in_float32(own_inputs))))
+        self.refused_dtypes.add(case.dtype)
+        return returned
 
     def scaled(self, case: Case, value: Float[torch.Tensor, "*value"]) -> Float[torch.Tensor, ""]:
         """Return what is back-propagated. Handing `backward` the factor instead would make torch import sympy."""
@@ -195,6 +206,11 @@ def cotangent(case: Case, shape: tuple[int, ...]) -> Array:
 
 def as_array(tensor: torch.Tensor) -> Array:
     return tensor.detach().to("cpu", torch.float64, copy=True).numpy()
+
+
+def _in_float32(inputs: Inputs) -> dict[str, Any]:
+    floats = {name: value for name, value in inputs.items() if torch.is_tensor(value) and value.is_floating_point()}
+    return {**inputs, **{name: value.float() for name, value in floats.items()}}
 
 
 def _is_intact(field: Field, case: Case, inputs: Inputs) -> bool:

@@ -143,6 +143,9 @@ class Server:
         for name, decorator in loader.undecorated.items():
             text = f"{name} ran without its decorator {decorator}, which needs a package that is not installed."
             yield Gap("decorator", f"{text} Install that, or use --python.", "warning")
+        if self.runner.refused_dtypes:
+            dtypes = " and ".join(sorted(self.runner.refused_dtypes))
+            yield Gap("precision", f"inputs in {dtypes} ({who} refuses them, and was given float32)")
         ran = {self.file, *self.coverage.run()}
         for place, reason in loader.skipped.items():
             file = place.rpartition(":")[0]

@@ -53,6 +53,8 @@ class Callee:
 
 def callee_of(loaded: Any, can_build: Callable[[Callee], bool] = lambda constructor: True) -> Callee:
     """A method whose class `can_build` refuses is left unbound, so that `self` is one of its parameters."""
+    if isinstance(loaded, FunctionType) and isinstance(inspect.unwrap(loaded), type):  # as @deprecated leaves a class
+        loaded = inspect.unwrap(loaded)
     if isinstance(loaded, type) and hasattr(loaded, "apply") and hasattr(loaded, "backward"):
         return _of_autograd_function(loaded)
     if isinstance(loaded, type):

@@ -176,6 +176,10 @@ class Mapper:
         """Match `cliprange` with `clip_ratio`. One clip range on one side stands for both bounds on the other."""
         free = {c: o for c, o in _by_concept(self.reference).items() if o.name not in ours.values()}
         own = _by_concept(self.candidate)
+        # Beside an upper bound of its own, the plain clip range is the lower one.
+        for side, other in ((own, free), (free, own)):
+            if {"clip", "clip_high"} <= side.keys() and "clip_low" not in side and "clip_low" in other:
+                side["clip_low"] = side.pop("clip")
         for concept, option in own.items():
             twin = free.get(concept)
             is_alike = twin and (not option.choices or not set(option.choices).isdisjoint(twin.choices))
@@ -246,13 +250,20 @@ class Mapper:
             yield option
 
     def _fallbacks(self, ours: Mapping[str, str]) -> dict[str, Any]:
-        """The candidate gets the reference's default where it has none, or where a trainer would always pass one."""
+        """The candidate gets the reference's default where it has none, or where a trainer would always pass one.
+
+        Under another name, a default of None is none: it most often stands for another option's value.
+        """
         defaults = self.reference.defaults
         return {
             option.name: defaults[ours[option.name]]
             for option in self.candidate.options
             if ours[option.name] in defaults
-            and (option.required or (ours[option.name] in self.always_passed and not self.equals))
+            and (
+                option.required
+                or (option.default is None and _word(option.name) != _word(ours[option.name]))
+                or (ours[option.name] in self.always_passed and not self.equals)
+            )
         }
 
     def _shared_totals(self) -> tuple[str, ...]:

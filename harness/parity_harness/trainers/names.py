@@ -33,10 +33,10 @@ _NEUTRAL += "target completion response chosen rejected seq sequence selected"
 _PATTERNS: tuple[tuple[str, Role], ...] = (
     (r"(\w+_)?masks?|mask_(chosen|rejected)", "mask"),
     (r"(\w+_)?(advantages?|advs?)", "advantage"),
-    (r"(reward_)?baselines?|(old|prev)_(values?|vpreds?)|values?_old", "value"),
+    (r"(reward_)?baselines?|(\w+_)?(old|prev)_(values?|vpreds?)|values?_old", "value"),
     (r"(\w+_)?(rewards?|scores?)", "reward"),
     (r"(\w+_)?returns|rets?|(value|v)_targets?|target_values?", "return"),
-    (r"v_?preds?|value_preds?|(new|current|pred|predicted)_values?|predictions?", "prediction"),
+    (r"v_?preds?|value_preds?|(new|current|pred|predicted|critic|phi)_values?|predictions?", "prediction"),
     (r"values?", "value"),
     (r"loss(es|_mat|_matrix)?|(per_)?token_(level_)?loss(es)?|tensor|x", "term"),
     (r"((per_)?token_)?entrop(y|ies)", "entropy"),
@@ -77,11 +77,13 @@ _NUMBER = re.compile(r"(^|_)(clip\w*|eps\w*|coeff?|tau|beta|alpha|delta|temp(era
 
 
 def role_of(name: str) -> Role | None:
-    """Return the role that a name has on its own. In `pair.chosen.mask` the last part decides."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.rpartition(".")[2]).lower()
+    """Return the role that a name has on its own. The record that it lies in, as in `ref.logps`, may say whose it is."""
+    record, _, name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().rpartition(".")
     if _LOGPROB.search(name):
         words = set(_LOGPROB.sub("", name).split("_")) - {""}
         whose = [role for role, known in _WHOSE.items() if words & set(known.split())]
+        owners = set(re.split(r"[._]", record))
+        whose = whose or [role for role, known in _WHOSE.items() if owners & set(known.split())]
         if whose:
             return whose[0] if len(whose) == 1 else None
         return "new" if words <= set(_NEUTRAL.split()) else None
@@ -110,6 +112,8 @@ def roles_of(names: Sequence[str], given: Mapping[str, Role]) -> dict[str, Role]
             guessed[name] = "token_id"
         elif role == "term" and present - {"term", "mask", "weight"}:
             del guessed[name]
+        elif role == "new" and "." in name and "old" not in present and _has_bare_new(guessed):
+            guessed[name] = "old"  # what a batch or an experience holds was computed at the rollout
         elif role == "old" and "prox" not in word and any("prox" in other for other in guessed):
             guessed[name] = "sampler"  # decoupled PPO clips around the proximal policy
         elif role == "sampler" and "new" in present and "old" not in present:
@@ -123,6 +127,10 @@ def roles_of(names: Sequence[str], given: Mapping[str, Role]) -> dict[str, Role]
         elif (role in ("label", "token_id", "bias") and not has_model) or (role == "group" and "reward" not in present):
             del guessed[name]
     return guessed | {name: role for name, role in given.items() if name in names}
+
+
+def _has_bare_new(roles: Mapping[str, Role]) -> bool:
+    return any(role == "new" and "." not in name for name, role in roles.items())
 
 
 def named_role(text: str) -> Role:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # verl hands a loss the totals in this one table.
 TOTALS_TABLE = "global_batch_info"
+_LOSS_KEYS = ("loss", "total_loss", "pg_loss", "policy_loss", "actor_loss", "value_loss", "vf_loss")
 
 
 class PlainFunction:
@@ -130,8 +131,8 @@ def outputs_of(result: Any) -> list[Float[torch.Tensor, "..."]]:
 
 
 def _items(result: Any) -> list[Any]:
-    if isinstance(result, Mapping) and "loss" in result:
-        return [result["loss"], {name: value for name, value in result.items() if name != "loss"}]
+    if isinstance(result, Mapping) and (key := next((key for key in _LOSS_KEYS if key in result), None)):
+        return [result[key], {name: value for name, value in result.items() if name != key}]
     if hasattr(result, "loss"):
         return [result.loss, getattr(result, "metrics", None) or {}]
     if isinstance(result, list) and result and all(isinstance(item, int | float | np.number) for item in result):
