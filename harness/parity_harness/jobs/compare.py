@@ -189,6 +189,8 @@ def _shared_code(pair: Pair, result: Compared, functions: set[tuple[str, str]]) 
         yield Gap("shared_code", f"{text}, so that part is compared with itself.", "warning")
     elif (result.reference.file, result.reference.line) == (result.candidate.file, result.candidate.line):
         yield Gap("shared_code", "The two sides are one function, so it is compared with itself.", "warning")
+    elif reference.checkout and [*result.reference.own_files.values()] == [*result.candidate.own_files.values()]:
+        yield Gap("shared_code", f"any change (no file that ran has changed since {reference.origin.rev})")
     else:
         supplied = result.candidate.upstream_files
         helpers = sorted({helper for file, helper in functions if file in supplied and helper.isidentifier()})
