@@ -306,6 +306,8 @@ class _LazyModule(_Module):
             vars(self.module).update(dict.fromkeys(statement.binds, loader.replacements[imported]))
         elif imported.partition(".")[0] in loader.unused:
             loader.leave_stand_ins(statement, self.module, "parity never imports that package for a trainer")
+        elif imported == "torch" and "._dynamo" in ast.unparse(statement.node):
+            vars(self.module)["torch"] = __import__("torch")  # which imports its slow compiler by itself, on first use
         elif isinstance(statement.node, ast.ClassDef) and statement.is_config:
             setattr(self.module, statement.node.name, loader.config(self.tree, (self.parsed, statement.node)))
         else:

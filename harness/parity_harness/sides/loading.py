@@ -24,19 +24,33 @@ from parity_stubs.stand_ins import StandIn, StandInUsed, refuse
 
 
 def install_loader(function: Function) -> Loader:
-    conventions = CONVENTIONS.values()
     package = function.upstream.package if function.upstream else ""
+    conventions = [item for item in CONVENTIONS.values() if package in ("", item.project.package)]
+    own = [item for item in conventions if package]
     loader = Loader(
         upstream=function.upstream,
         only_upstream=function.is_upstream,
         trainers={project.package for project in PROJECTS.values()},
         replacements={name: value for item in conventions for name, value in item.replacements().items()},
-        unused={name for item in conventions if item.project.package == package for name in item.unused_packages},
+        unused={name for item in own for name in item.unused_packages},
         edited=function.edited,
         relocate=_relocation(*function.checkout) if function.checkout else str,
     )
     sys.meta_path.insert(0, loader)
+    for name, value in loader.replacements.items():
+        if any(name.partition(".")[0] in item.faked_packages for item in own):
+            _provide(name, value)
     return loader
+
+
+def _provide(name: str, value: Any) -> None:
+    """Make a dotted name importable, in packages that hold nothing else."""
+    package, _, attribute = name.rpartition(".")
+    if package:
+        if package not in sys.modules:
+            _namespace(package, [])
+            _provide(package, sys.modules[package])
+        setattr(sys.modules[package], attribute, value)
 
 
 def load(function: Function, loader: Loader, who: str) -> tuple[Any, str]:

@@ -71,6 +71,8 @@ class Convention(ABC):
     uses_autocast: ClassVar[bool] = False
     # Packages that its modules import and its losses never need. They are not imported, even where installed.
     unused_packages: ClassVar[tuple[str, ...]] = ()
+    # Packages of which a side gets only what `replacements` names, wherever it imports them.
+    faked_packages: ClassVar[tuple[str, ...]] = ()
 
     def offers(self, tree: Tree) -> dict[str, Callable[[], Interface]]:
         """Return a reader for each target's name. It runs none of the source, and raises if it cannot be checked."""

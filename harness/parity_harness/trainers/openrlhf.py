@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +18,8 @@ from parity_harness.trainers.source.convention import TOTALS, Reading, StepConve
 from parity_harness.trainers.source.imported import Imported
 from parity_harness.trainers.source.options import Known, of_flags, of_signature
 from parity_stubs.errors import ParityError
-from parity_stubs.option import Need
-from parity_stubs.syntax import Module, find_module
+from parity_stubs.option import Need, Option
+from parity_stubs.syntax import Module, find_module, tail
 from parity_stubs.tree import Tree
 
 OPENRLHF = Project(
@@ -46,7 +46,7 @@ _IF_READ = {
     "entropy": Field("entropy", "entropy", BATCH, optional=True),
 }
 _KL_COEFFICIENT = ("algo.kl.init_coef", "init_kl_coef")
-_FAKED = ("PolicyLoss", "Experience", "merge_mm_train_inputs", "get_loss_batch_info", "pad_sequences", "logger")
+_FAKED = ("PolicyLoss", "Experience", "merge_mm_train_inputs", "pad_sequences", "logger")
 
 
 class OpenRlhfPolicy(StepConvention):
@@ -113,11 +113,9 @@ class OpenRlhfPolicy(StepConvention):
         for name in ("__init__", "forward"):
             code.add_methods(lineage, name)
         own = _constructor(tree, lineage)
-        # Where the constructor has only a placeholder, the flag of the same name has the default.
-        by_word = {name.rpartition(".")[2]: flag for name, flag in flags.items()}
-        for name in own.keys() & by_word.keys():
-            if own[name].default is None or by_word[name].choices:
-                own[name] = replace(by_word[name], name=name)
+        for name, flag in _passed_on(module, flags):
+            if name in own and (own[name].default is None or flag.choices):
+                own[name] = replace(flag, name=name)
         used = {
             name: flag for name, flag in flags.items() if read_by_step >= set(name.split(".")) or name in read_by_step
         }
@@ -149,14 +147,23 @@ def _class_of(loaded: Any) -> Any:
     return loaded.owner if isinstance(loaded, Method) else loaded
 
 
-def _constructor(tree: Tree, lineage: Lineage) -> dict[str, Any]:
+def _constructor(tree: Tree, lineage: Lineage) -> dict[str, Option]:
     """Return the options that a class is built with, among them those that it hands on in `**kwargs`."""
-    found: dict[str, Any] = {}
+    found: dict[str, Option] = {}
     for module, node in methods(lineage, "__init__"):
         found = of_signature(tree, module, node) | found
         if not node.args.kwarg:
             break
     return found
+
+
+def _passed_on(module: Module, flags: Mapping[str, Option]) -> Iterator[tuple[str, Option]]:
+    """Yield the flag that the trainer gives each argument of the constructor, which may have only a placeholder."""
+    calls = (node for node in ast.walk(module.node) if isinstance(node, ast.Call) and tail(node.func) == "PolicyLoss")
+    for word in (word for call in calls for word in call.keywords):
+        value = word.value.body if isinstance(word.value, ast.IfExp) else word.value
+        if flag := flags.get(ast.unparse(value).partition("args.")[2]):
+            yield str(word.arg), flag
 
 
 def _step(tree: Tree) -> tuple[Module, str, ast.FunctionDef]:
@@ -189,6 +196,7 @@ def _trainer(loss: Any, values: Mapping[str, Any]) -> Any:
         initial_model=object(),
         aux_loss=False,
         actor_optim=None,
+        replay_buffer=None,
     )
 
 

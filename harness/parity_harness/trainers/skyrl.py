@@ -58,6 +58,7 @@ _ROWS_OF_A_PROMPT = 2
 class SkyRlLoss(StepConvention):
     name = "skyrl"
     project = SKYRL
+    faked_packages = ("loguru",)
     unused_packages = (*HEAVY_PACKAGES, "hydra", "omegaconf", "skyrl_gym")
 
     def entry(self, tree: Tree) -> Module:

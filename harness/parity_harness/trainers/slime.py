@@ -65,6 +65,7 @@ _RUNNING = _Running()
 class SlimePolicy(StepConvention):
     name = "slime:policy"
     project = SLIME
+    faked_packages = ("megatron",)
 
     def read(self, tree: Tree, target: str) -> Reading:
         return self._read(tree, None)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from parity_harness.trainers.names import concept_of, is_a_number
-from parity_harness.trainers.source.code import Code, key_of, parameters
+from parity_harness.trainers.source.code import Code, key_of, names_in, parameters
 from parity_stubs.config import Place, constant, read_config, read_option
 from parity_stubs.errors import ParityError
 from parity_stubs.option import Kind, Need, Option
@@ -153,7 +153,9 @@ def with_choices(option: Option, code: Code) -> Option:
             case ast.Match(subject, cases) if _word(subject) in aliases:
                 compared += [case.pattern for case in cases]
             case ast.Call(func, [argument]) if tail(func) in enums and _word(argument) in aliases:
-                compared += [item for item in enums[tail(func)].body if isinstance(item, ast.Assign)]
+                compared.append(func)
+    for name in names_in(compared) & enums.keys():
+        compared += [item for item in enums[name].body if isinstance(item, ast.Assign)]
     strings = [item.value for node in compared for item in ast.walk(node) if isinstance(item, ast.Constant)]
     choices = [text for text in strings if isinstance(text, str)]
     if not choices:

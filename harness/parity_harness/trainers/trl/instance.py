@@ -164,7 +164,8 @@ def _results(reading: TrainerReading, method: str) -> int:
 def _accelerator(ranks: int) -> Staged:
     """It gathers from no other rank, and never ends a step."""
     same = dict.fromkeys(("gather", "gather_for_metrics", "reduce", "pad_across_processes", "unwrap_model"), _first)
-    return Staged(**same, num_processes=ranks, process_index=0, is_main_process=True, sync_gradients=False)
+    off = dict.fromkeys(("sync_gradients", "use_distributed"), False)
+    return Staged(**same, **off, num_processes=ranks, process_index=0, is_main_process=True)
 
 
 def _first(value: Any, *args: Any, **kwargs: Any) -> Any:
