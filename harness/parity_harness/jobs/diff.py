@@ -27,13 +27,13 @@ _ENOUGH_FAILURES = 40
 _BREAKS = ("raises", "not_finite")
 
 
-def diff(worker: Worker, sides: Sides, *, stop_early: bool = False, sets_others: bool = False) -> Diffed:
+def diff(worker: Worker, sides: Sides, *, stop_early: bool = False, among_many: bool = False) -> Diffed:
     """With `stop_early`, the sweep ends once a finite difference is beyond doubt.
 
-    With `sets_others`, the user's options and roles are meant for other functions too, so these two need not take all.
+    `among_many` targets, the user's options and roles are meant for the others too, and every finding is explained.
     """
     with open_pair(worker, sides) as pair:
-        if not sets_others:
+        if not among_many:
             refuse_unknown(pair)
         forward, unlike = _sweep(worker, pair, stop_early)
         # The second is now held to the first. What the first cannot answer, or does alone, shows the other way round.
@@ -44,7 +44,7 @@ def diff(worker: Worker, sides: Sides, *, stop_early: bool = False, sets_others:
             tally.failures = [failure for failure in tally.failures if not _is_hazard(failure)]
         own = pair.pairing.reference.own.options, pair.pairing.candidate.own.options
         # In a list of changes, other options or defaults say more than the search for a cause, and cost nothing.
-        explain = not stop_early or own[0] == own[1]
+        explain = among_many or not stop_early or own[0] == own[1]
         findings = _findings(pair, forward, explain)
         if findings:  # a finite difference would only be found again
             backward.failures = [

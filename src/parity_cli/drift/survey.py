@@ -82,7 +82,7 @@ class Survey:
         if (reason := self._why_not(after)) and self._why_not(before):
             return Entry(name, "not compared", reason=f"neither can be run. {reason}", severity="warning")
         try:
-            result = diff(self.worker, sides, stop_early=True, sets_others=True)
+            result = diff(self.worker, sides, stop_early=True, among_many=True)
         except Stopped:
             raise
         except ParityError as error:
