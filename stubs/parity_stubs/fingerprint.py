@@ -96,6 +96,8 @@ def _code(statement: Statement) -> str:
     """Return the statement's text without comments, layout, docstrings, or the name and place of a config class."""
     if isinstance(statement.node, ast.ImportFrom) and statement.node.names[0].name.endswith("Config"):
         return ""
+    if statement.imported_name.startswith("typing."):
+        return ""
     copy = ast.parse(ast.unparse(statement.node))
     for node in ast.walk(copy):
         if isinstance(node, ast.arg) and node.annotation and ast.unparse(node.annotation).endswith("Config"):

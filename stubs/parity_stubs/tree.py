@@ -105,6 +105,11 @@ class Tree:
             self._found[module] = self._search(module)
         return self._found[module]
 
+    def read(self, path: str) -> bytes | None:
+        """Return a file by its path from the package on, wherever the package lies."""
+        contents = (self.files.read(root + path) for root in self._roots)
+        return next((content for content in contents if content is not None), None)
+
     def module_at(self, path: str) -> str | None:
         """Return the name of the module in a file, whose path may also start at the package, as in a wheel."""
         parts = path.removesuffix(".py").removesuffix("/__init__").split("/")

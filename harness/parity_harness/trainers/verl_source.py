@@ -152,7 +152,7 @@ def _totals(entry: Module) -> tuple[str, ...]:
 
 def _passes_bool_masks(tree: Tree) -> bool:
     """Tell whether the trainer casts the mask before it calls a loss. Otherwise it is a slice of the attention mask."""
-    return b'"response_mask"].to(bool)' in (tree.files.read("verl/workers/utils/losses.py") or b"")
+    return b'"response_mask"].to(bool)' in (tree.read("verl/workers/utils/losses.py") or b"")
 
 
 def _ranged(option: Option) -> Option:
@@ -180,7 +180,7 @@ def _yaml_options(tree: Tree, family: Family) -> Iterator[tuple[str, Option]]:
 
     for path, section in family.yaml:
         try:
-            table = yaml.safe_load(tree.files.read(path) or b"") or {}
+            table = yaml.safe_load(tree.read(path) or b"") or {}
             for key in filter(None, section.split(".")):
                 table = table.get(key) or {}
             nested = {f"policy_loss.{key}": value for key, value in (table.get("policy_loss") or {}).items()}
