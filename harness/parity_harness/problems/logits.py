@@ -105,8 +105,13 @@ class FromLogits(Problem):
         """A logprob is `logit - logsumexp`, so it rounds at the size of the logits, however small it is."""
         assert observation.value is not None
         size = 1.0 + self._logit_size(case)
-        value_scale = (np.abs(observation.value) + bool(self.interface.outputs)) * size
-        gradients = {name: self.spread_of(np.abs(values)) * size for name, values in observation.gradients.items()}
+        advantages = self.interface.array(case, "advantage")
+        weight = 1.0 if advantages is None else float(np.abs(advantages).max(initial=0.0))
+        value_scale = (np.abs(observation.value) + weight) * size
+        gradients = {}
+        for name, values in observation.gradients.items():
+            least = weight * np.abs(cotangent).max(initial=0.0) * self._lever(case, name)
+            gradients[name] = (self.spread_of(np.abs(values)) + least) * size
         terms = self.interface.tokens(case) if "token" not in self.interface.output_axes else 0
         return Expectation(observation, value_scale, gradients, terms, self.underflow_factor(case))
 
@@ -124,6 +129,12 @@ class FromLogits(Problem):
     @property
     def _ids(self) -> Field | None:
         return self.interface.by_role.get("token_id") or self.interface.by_role.get("label")
+
+    def _lever(self, case: Case, name: str) -> float:
+        """Return the most that a logit's gradient is multiplied by, on its way to that of the named input."""
+        role = next(field.role for field in self.interface.fields if field.name == name)
+        other = self.interface.array(case, "head" if role == "hidden" else "hidden")
+        return 1.0 if other is None or role == "bias" else float(np.abs(other).max(initial=0.0))
 
     def _logit_size(self, case: Case) -> float:
         logits, hidden, head = (self.interface.array(case, role) for role in ("logits", "hidden", "head"))
