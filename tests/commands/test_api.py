@@ -43,6 +43,7 @@ def test_a_mismatch_raises_with_the_report():
         assert_parity(f"{ADAPTERS}:kl_detached", seeds=1)
 
 
+@pytest.mark.slow
 def test_a_function_in_a_package_with_paths_for_settings(tmp_path, monkeypatch):
     Path("lib/team").mkdir(parents=True)
     Path("lib/team/__init__.py").touch()

@@ -67,6 +67,7 @@ def test_real_logprobs_pass_and_the_stand_in_advantages_are_named(check):
     assert f"Not checked: real advantages in {rows} of {rows} --batch rows" in run.stdout
 
 
+@pytest.mark.slow
 def test_a_fault_that_only_the_batch_reaches(check):
     Path("mine.py").write_text(
         "import composer_loss\n"

@@ -75,6 +75,7 @@ def test_an_adapter_may_share_its_name_with_a_module_that_is_loaded(name):
     assert loaded(assert_code(check("--adapter", adapter(CORRECT, f"{name}.py")), 0)) == f"{name}.py"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
     [
@@ -193,6 +194,7 @@ def test_a_trainer_config_names_the_adapter_and_fixes_its_kwargs(source, table):
     assert_error(check(*config(text)), "the config's kl_tau", "--upstream-rev")
 
 
+@pytest.mark.slow
 def test_a_default_inside_kwargs_is_found_with_or_without_a_trainer_config(source):
     spec = wrapping("inputs, **options", "inputs, **{'kl_tau': 0.5, **options}")
     assert assert_code(check(*source, "--adapter", spec), 1).json["findings"][0]["cause_kind"] == "default"
@@ -221,6 +223,7 @@ def test_an_overlay_is_applied_and_another_adapter_is_refused(source):
     assert_error(check(*config(CUSTOM), "--adapter", adapter(CORRECT, "other.py")), "trains with mine.loss_fn")
 
 
+@pytest.mark.slow
 def test_a_trainer_config_on_the_command_line_beats_the_projects_adapter(source):
     adapter(DOUBLED)
     Path("pyproject.toml").write_text(f'[tool.parity]\nadapter = "{adapter(CORRECT, "other.py")}"')

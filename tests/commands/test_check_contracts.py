@@ -28,6 +28,7 @@ def source(tmp_path_factory):
     return "--upstream-path", upstreams.prime_rl(tmp_path_factory.mktemp("contracts") / "upstream").path
 
 
+@pytest.mark.slow
 def test_exact_takes_the_bundled_adapter_and_refuses_another_order_of_summing(source):
     run = assert_code(check(*source, "--contract", "exact"), 0)
     assert (run.json["provenance"]["contract"]["name"], run.json["max_abs_diff_any"]) == ("exact", 0)

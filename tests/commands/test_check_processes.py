@@ -27,6 +27,7 @@ def loss_fn(inputs):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("whom", "sent", "code"),
     [
@@ -131,6 +132,7 @@ def test_python_needs_only_torch_and_numpy_and_sees_none_of_the_commands(tmp_pat
     assert_error(parity(*args, "--adapter", uses_click), "click", "--python")
 
 
+@pytest.mark.slow
 def test_a_python_that_cannot_serve_says_why(tmp_path):
     assert_error(parity("check", "--python", environment(tmp_path / "env", "numpy")), "lacks torch")
     assert_error(parity("check", "--python", "no-such-python"), "is not a program")

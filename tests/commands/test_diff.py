@@ -40,6 +40,7 @@ def test_a_new_formula_fails_with_its_smallest_case(upstream):
     assert not Path(".parity").exists()
 
 
+@pytest.mark.slow
 def test_a_default_alone_is_a_change_unless_it_is_fixed(upstream):
     upstream.set_default("dppo_mask_low", 0.1)
     run = diff("v0.8.0", "HEAD")
@@ -57,6 +58,7 @@ def test_a_projects_waivers_and_options_hide_nothing(upstream):
     assert diff("v0.8.0", "HEAD", "--set", "adv_tau=2").code == 1
 
 
+@pytest.mark.slow
 def test_a_renamed_config_class_is_no_change(tmp_path):
     upstream = upstreams.prime_rl(tmp_path / "old", "v0.4.0")
     assert "validator" in upstream.read(upstream.config)
@@ -67,6 +69,7 @@ def test_a_renamed_config_class_is_no_change(tmp_path):
     assert (run.code, changes(run)) == (0, []) and "validators of PlainLossConfig" in run.stdout
 
 
+@pytest.mark.slow
 def test_a_folder_against_a_wheel(upstream):
     shutil.copytree(upstream.path, "old/prime", ignore=shutil.ignore_patterns(".git"))
     upstream.change_metric()
@@ -78,11 +81,13 @@ def test_a_folder_against_a_wheel(upstream):
     assert run.json["a"]["commit"] is None and "prime -> prime.whl" in run.stdout
 
 
+@pytest.mark.slow
 def test_a_folder_that_only_shares_a_branchs_name_is_not_read(upstream):
     Path("main").mkdir()
     assert diff("main", "v0.8.0").json["a"]["commit"] == upstream.head
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "said"),
     [

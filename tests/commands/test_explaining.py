@@ -33,6 +33,7 @@ def findings(live, adapter):
     return assert_code(command("check", *live, "--adapter", adapter), 1).json["findings"]
 
 
+@pytest.mark.slow
 def test_the_readme_shows_the_real_mismatch(live):
     run = command("check", *live, "--adapter", f"{EXAMPLE}:detached")
 
@@ -80,6 +81,7 @@ def test_a_cause_gives_its_particulars(live, name, words):
     assert words in finding["cause"]
 
 
+@pytest.mark.slow
 def test_where_no_cause_fits_none_is_given_and_no_range_either(live):
     run = check(*live, "--adapter", spec("open_set", "epsilon_in_ratio"))
 
@@ -104,6 +106,7 @@ def test_a_decision_that_went_one_way_only_is_reported(live):
     assert re.search(r"Not checked: the other outcome of the comparison at mine\.py:\d+", run.stdout)
 
 
+@pytest.mark.slow
 def test_the_page_maps_the_disagreement_and_needs_nothing_else(live):
     check(*live, "--adapter", spec("open_set", "two_sided_region"), "--html", "page.html")
 
@@ -144,6 +147,7 @@ def test_an_audit_lists_survivors_and_code_that_never_ran(live):
     assert Path("mine.py").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_an_audit_first_proves_the_adapter(live):
     run = command("audit", *live, "--adapter", f"{EXAMPLE}:detached", "--seeds", 1)
 
@@ -203,6 +207,7 @@ def test_an_adapter_that_edits_its_config_fails(live):
     assert "changes config.kl_tau" in finding["message"]
 
 
+@pytest.mark.slow
 def test_a_chunked_softmax_must_rescale(live):
     Path("mine.py").write_text(
         "def logprobs(logits, index):\n"
@@ -216,6 +221,7 @@ def test_a_chunked_softmax_must_rescale(live):
     assert [name for name, count in regimes.items() if count["matched"] < count["run"]] == ["long"]
 
 
+@pytest.mark.slow
 def test_a_verl_loss_that_ignores_the_global_batch_fails(verl_wheels):
     Path("mine.py").write_text(
         "from verl.trainer.ppo.core_algos import agg_loss\n"
@@ -228,4 +234,4 @@ def test_a_verl_loss_that_ignores_the_global_batch_fails(verl_wheels):
     Path("mine.py").write_text(Path("mine.py").read_text().replace("loss_agg_mode):", "loss_agg_mode, config):"))
 
     assert "totals_not_shared" in [gap["kind"] for gap in assert_code(without_config, 0).json["gaps"]]
-    assert "global_batch_info" in assert_code(check(*args), 1).stdout
+    assert "the step's totals are ignored" in assert_code(check(*args), 1).json["findings"][0]["cause"]

@@ -100,6 +100,7 @@ def test_comments_make_no_state_and_a_shadowing_file_does(upstream):
     assert [len(stretch.commits) for stretch in walked("v0.8.0..main")] == [2, 1]
 
 
+@pytest.mark.slow
 def test_a_subject_stays_text(upstream):
     subject = "::error::<b>a</b> | [red]x \x1b[31m\rRESULT: FAIL"
     upstream.change_formula(subject)
