@@ -1,0 +1,55 @@
+"""The laws of `vet`: what any sound function of a kind keeps, so that it needs no reference."""
+
+from parity_harness.model.interface import Interface
+from parity_harness.relations.invariances import INVARIANCES
+from parity_harness.relations.laws import estimators, finite, gradients, logits, masks, state
+from parity_harness.relations.laws.base import Law
+from parity_harness.relations.laws.options import DeadOption
+from parity_harness.relations.laws.split import Split
+
+# The names by which laws are reported and waived.
+NAMES = (
+    *("masked_values", "masked_nan", "empty", "edits", "state", "gradient", "dead_option", "split"),
+    *("finite", "padding", "order", "shift", "ranking", "ties", "normalised", "precision"),
+)
+
+
+def laws_of(interface: Interface, told: set[str]) -> list[Law]:
+    """Return the trials that fit a function, which is `told` these totals. Those of state come first."""
+    laws = [
+        state.AfterEarlierCalls(),
+        *(state.Unaffected(INVARIANCES[name]) for name in ("repeat", "after_others", "refilled_buffers")),
+        state.Edits(),
+        finite.Finite(),
+        gradients.HasGradient(),
+        gradients.RaisesRewarded(),
+        gradients.PullsToReference(),
+        gradients.PrefersChosen(),
+        gradients.PullsToReturns(),
+        logits.TrueSlope(),
+        Split("equal", "micro-batches", told),
+        Split("equal", "ranks", told),
+        Split("unequal", "micro-batches", told),
+        Split("unequal", "ranks", told),
+        masks.MaskedValues(),
+        masks.MaskedRewards(),
+        masks.MaskedNaN(is_from_a_model=True),
+        masks.DroppedOverflow(),
+        masks.MaskedNaN(is_from_a_model=False),
+        logits.BannedWords(),
+        finite.Empty("row"),
+        finite.Empty("micro-batch"),
+        finite.Empty("step"),
+        masks.Padding(),
+        masks.BetweenTurns(),
+        estimators.RowOrder(),
+        estimators.RewardShift(),
+        estimators.Ranking(),
+        estimators.Ties(alone=False),
+        estimators.Ties(alone=True),
+        logits.LogitShift(),
+        logits.Normalised(),
+        logits.HalfPrecision(),
+        *map(DeadOption, interface.options),
+    ]
+    return [law for law in laws if law.applies(interface)]

@@ -1,0 +1,104 @@
+"""Batches that training meets every day, or sooner or later, give finite numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from parity_harness.model.case import Case, Totals
+from parity_harness.model.interface import Interface
+from parity_harness.model.vetted import Breach
+from parity_harness.problems.ordinary import active_tokens, masking_fields, with_active
+from parity_harness.relations.laws.base import ACTIVE, Law, Subject, Unfit
+
+_HARM = "The whole step's gradient would be NaN, or the run would stop"
+
+
+class Finite(Law):
+    """An ordinary batch, and one whose rows have a single token, where a deviation is 0 / 0."""
+
+    name = trial = "finite"
+    compares = False
+
+    def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
+        yield ordinary
+        if masking_fields(interface) and interface.by_role.keys().isdisjoint(("logits", "hidden", "reward")):
+            first = np.arange(interface.shape(ordinary)[-1]) == 0
+            yield with_active(interface, ordinary, active_tokens(interface, ordinary) & first)
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        (observed,) = subject.observe(case, call=ACTIVE)
+        if observed.value is None:
+            raise Unfit(f"where it {observed.error}")
+        if not observed.trouble:
+            return None
+        is_guessed = any(isinstance(value, float) for value in subject.changed_options(case).values())
+        if is_guessed or not subject.problem.is_ordinary(case):  # the number may be one that makes no sense
+            raise Unfit
+        remedy = "Look for a division by a count or a deviation that can be 0, and for a log or a root of 0"
+        return Breach(f"It {observed.trouble}", _HARM, remedy, shown={"yours": observed})
+
+
+class Empty(Law):
+    """One `row` is all masked, or a `micro-batch` of a step that has other tokens, or the whole `step`."""
+
+    name = "empty"
+    compares = False
+
+    def __init__(self, part: Literal["row", "micro-batch", "step"]) -> None:
+        self.part = part
+        self.trial = f"empty_{part.replace('-', '_')}"
+
+    def applies(self, interface: Interface) -> bool:
+        is_possible = {"row": "row" in interface.axes, "micro-batch": bool(interface.totals), "step": True}
+        return bool(masking_fields(interface)) and is_possible[self.part]
+
+    def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
+        active = active_tokens(interface, ordinary)
+        active[-1 if self.part == "row" else ...] = False
+        case = with_active(interface, ordinary, active)
+        if "reward" in interface.by_role and interface.layout not in ("scores", "groups"):
+            name = interface.by_role["reward"].name
+            case = case.with_array(name, case.arrays[name] * active if case.arrays[name].ndim > 1 else case.arrays[name])
+        rows = len(active) if active.ndim > 1 else 1
+        if self.part == "micro-batch":
+            yield replace(case, totals=Totals(8, 2 * rows, micro_batches=2))
+        elif self.part == "row":
+            yield case
+        else:
+            yield replace(case, totals=None)
+            yield from [replace(case, totals=Totals(0, rows))] if interface.totals else []
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        interface = subject.interface
+        active = active_tokens(interface, case)
+        is_part = active.any() or (case.totals is not None and case.totals.tokens > 0)
+        if active.any(-1).all() or active.any() != (self.part == "row") or is_part == (self.part == "step"):
+            raise Unfit
+        (observed,) = subject.observe(case)
+        is_off_graph = bool(interface.differentiable) and not observed.gradients and not interface.outputs
+        if not observed.trouble and not is_off_graph:
+            return None
+        totals = case.totals and replace(case.totals, tokens=max(case.totals.tokens, active.size))
+        (full,) = subject.results(replace(with_active(interface, case, np.ones_like(active)), totals=totals))
+        where = f"On {self._batch(interface)}, it"
+        if observed.value is None and "reward" in interface.by_role and self.part == "step":
+            raise Unfit(f"on a whole step with no token (it {observed.error})")
+        if observed.trouble:
+            remedy = "Clamp each count of tokens or rows to at least 1 before dividing by it"
+            trouble = observed.trouble.partition(":")[0]
+            return Breach(f"{where} {observed.trouble}", _HARM, remedy, trouble, {"yours": observed})
+        if not full.gradients:
+            raise Unfit
+        harm = "The backward pass would raise, or this rank would skip it and leave the others waiting"
+        remedy = "Return `(logprobs * 0).sum()`, not a new tensor"
+        return Breach(f"{where} returns a loss that is not on the graph", harm, remedy, "off_graph")
+
+    def _batch(self, interface: Interface) -> str:
+        if self.part == "row":
+            return "a batch with a row that is all masked"
+        whole = "batch" if "row" in interface.axes else "sequence"
+        return f"a {self.part if interface.totals else whole} that is all masked"

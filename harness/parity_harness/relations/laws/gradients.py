@@ -1,0 +1,252 @@
+"""A loss has a gradient, and that points the right way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from parity_harness.model.case import Array, Case, Observation
+from parity_harness.model.interface import LOGPROBS, Interface
+from parity_harness.model.vetted import Breach
+from parity_harness.problems.ordinary import active_tokens
+from parity_harness.relations.laws.base import SUMMED, Law, Subject, Unfit, is_named, noun
+
+_A_LOSS = "loss|objective|kl|penalty|diverg"
+# Results that a caller uses as constants.
+_A_CONSTANT = "weight|mask|metric|stat|reward|advantage|return|correction|whiten|frac|reject"
+_LOOK_FOR_A_DETACH = "Look for torch.no_grad, detach, item, or a tensor that is built from numbers"
+_OFF_POLICY = (-1.0, -0.25, 0.25, 1.0)
+
+
+class _OfGradients(Law):
+    name = "gradient"
+
+
+class HasGradient(_OfGradients):
+    trial = "has_gradient"
+    compares = False
+
+    def applies(self, interface: Interface) -> bool:
+        is_a_constant = interface.outputs and is_named(interface, _A_CONSTANT) and not is_named(interface, "loss")
+        return bool(interface.differentiable) and not is_a_constant
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        interface = subject.interface
+        (observed,) = subject.results(case, call=SUMMED)
+        if any(gradient.any() for gradient in observed.gradients.values()):
+            return None
+        (weighted,) = subject.results(case)  # a plain sum may be constant, as that of probabilities is
+        if any(gradient.any() for gradient in weighted.gradients.values()):
+            return None
+        trained = [field.name for field in interface.differentiable if field.name in case.arrays]
+        (moved,) = subject.results(replace(case, arrays=case.arrays | {n: case.arrays[n] * 1.001 for n in trained}))
+        harm = "As a loss, or as a term of one, it would train nothing"
+        if not observed.gradients and (observed.value or not subject.changed_options(case)):
+            message = f"The {noun(interface)} is not on the graph, so it has no gradient"
+            return Breach(message, harm, _LOOK_FOR_A_DETACH, "off_graph")
+        if np.array_equal(moved.value, weighted.value):  # type: ignore[arg-type]
+            raise Unfit  # every token is clipped, or the term is switched off
+        message = f"The {noun(interface)} changes with {trained[0]}, and its gradient is 0"
+        return Breach(message, harm, _LOOK_FOR_A_DETACH, "zero", {"yours": observed})
+
+
+class RaisesRewarded(_OfGradients):
+    """On policy, the gradient is set against that under the opposite advantages. Every other term cancels."""
+
+    trial = "raises_rewarded"
+
+    def applies(self, interface: Interface) -> bool:
+        is_a_loss = not interface.outputs or is_named(interface, "loss")
+        return is_a_loss and "advantage" in interface.by_role and _policy(interface) is not None
+
+    def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
+        yield _with_log_ratio(interface, ordinary, 0.0)
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        interface = subject.interface
+        name = interface.by_role["advantage"].name
+        if name not in case.arrays or not _with_log_ratio(interface, case, 0.0).is_same_as(case):
+            raise Unfit
+        advantages = case.arrays[name].reshape(len(case.arrays[name]) if "row" in interface.axes else 1, -1)
+        if not advantages.all() or (np.sign(advantages) != np.sign(advantages[:, :1])).any():
+            raise Unfit  # a loss may mix the advantages of a row's tokens
+        plain, opposite, pull = self._pull(subject, case)
+        is_wrong = pull > subject.limits.negligible * np.abs(pull).max()
+        if is_wrong.any() and _predicts_the_next(interface, plain):
+            raise Unfit
+        if is_wrong.any():
+            message = "On policy, its gradient lowers rewarded tokens, or raises penalised ones"
+            remedy = "A loss is minimised, so negate the objective. Also see that the ratio is new over old"
+            return Breach(message, "The reward would fall", remedy, "sign", {"yours": plain})
+        if pull.any():
+            return None
+        if not plain.gradients or np.array_equal(plain.value, opposite.value) or self._is_clipped(subject, case):  # type: ignore[arg-type]
+            raise Unfit
+        message = "On policy, the advantages change the loss and not its gradient"
+        remedy = "The ratio must keep the new logprobs' graph, and only the old ones are detached"
+        return Breach(message, "The policy would not learn from its rewards", remedy, "zero", {"yours": plain})
+
+    def _pull(self, subject: Subject, case: Case) -> tuple[Observation, Observation, Array]:
+        """Return both results, and a number for each token that is negative if its advantage moves it rightly."""
+        interface = subject.interface
+        name = interface.by_role["advantage"].name
+        advantages = case.arrays[name]
+        plain, opposite = subject.results(case, case.with_array(name, -advantages), call=SUMMED)
+        change = _slopes(interface, case, plain) - _slopes(interface, case, opposite)
+        signs = np.sign(advantages if advantages.ndim == change.ndim else advantages[:, None])
+        return plain, opposite, change * signs * active_tokens(interface, case)
+
+    def _is_clipped(self, subject: Subject, case: Case) -> bool:
+        """A number that parity chose, and the user did not, may put a ratio of 1 outside the trust region."""
+        interface = subject.interface
+        if any(isinstance(value, float) for value in subject.changed_options(case).values()):
+            return True
+        is_guessed = any(option.required and option.kind == "float" for option in interface.options)
+        others = (_with_log_ratio(interface, case, log_ratio) for log_ratio in _OFF_POLICY)
+        return is_guessed and any(self._pull(subject, other)[2].any() for other in others)
+
+
+class PullsToReference(_OfGradients):
+    """The policy gives two words a half each, and the reference gives them 3/4 and 1/4. The advantages are 0.
+
+    The mean over the two words is then the exact expectation, of the estimate and of its gradient. So any estimator
+    that is right on average passes, whatever it does on one token.
+    """
+
+    trial = "pulls_to_reference"
+
+    def applies(self, interface: Interface) -> bool:
+        roles = interface.by_role
+        is_a_loss = not interface.outputs or is_named(interface, _A_LOSS)
+        return is_a_loss and {"new", "ref"} <= roles.keys() and not roles["new"].answer and "reward" not in roles
+
+    def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
+        halves = {field.name: np.log(0.5) for field in interface.fields if field.role in LOGPROBS}
+        zeros = {field.name: 0.0 for field in interface.fields if field.role == "advantage"}
+        filled = {n: np.full_like(ordinary.arrays[n], value) for n, value in (halves | zeros).items() if n in ordinary.arrays}
+        yield replace(ordinary, arrays=ordinary.arrays | filled)
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        interface = subject.interface
+        name, active = interface.by_role["ref"].name, active_tokens(interface, case)
+        if name not in case.arrays or not next(self.cases(interface, case)).is_same_as(case) or not active.flat[0]:
+            raise Unfit
+
+        def with_reference(probability: float) -> Case:
+            values = case.arrays[name].copy()
+            values.flat[0] = np.log(probability)
+            return case.with_array(name, values)
+
+        level, likelier, rarer = subject.results(case, with_reference(0.75), with_reference(0.25), call=SUMMED)
+        values = np.array([likelier.value, rarer.value]) - level.value
+        slopes = np.array([_slopes(interface, case, side).flat[0] for side in (likelier, rarer)])
+        if not values.any() and slopes[0] == slopes[1]:
+            raise Unfit  # the term is switched off
+        shown = {f"{name} = log 0.75": likelier, f"{name} = log 0.25": rarer}
+        pull, slack = slopes[1] - slopes[0], subject.limits.negligible * np.abs(slopes).max()
+        # A surrogate's value may be anything. One whose gradient is the value's own slope estimates the KL itself.
+        is_estimate = is_named(interface, "kl") and bool(interface.outputs) or abs(pull) <= slack
+        is_negative = values.mean() < -subject.limits.negligible * np.abs(values).max()
+        if pull < -slack or (is_negative and slopes.any() and (is_estimate or (slopes < -slack).all())):
+            message = "On average, its KL term is lowest away from the reference"
+            remedy = "Check the term's sign, and the order of the log-ratio: k3 is exp(d) - d - 1, with d = ref - new"
+            return Breach(message, "The penalty would not hold the policy to its reference", remedy, "sign", shown)
+        if pull > slack:
+            return None
+        harm = "It would be logged, and would not hold the policy to its reference"
+        if not slopes.any():
+            return Breach("The KL term changes the loss and has no gradient", harm, _LOOK_FOR_A_DETACH, "zero", shown)
+        message = "The KL term's gradient is the same on either side of the reference, so it is 0 on average"
+        return Breach(message, harm, "Put k1 in the reward, or use k2 or k3 in the loss", "k1", is_warning=True)
+
+
+class PrefersChosen(_OfGradients):
+    trial = "prefers_chosen"
+    compares = False
+
+    def applies(self, interface: Interface) -> bool:
+        answers = {field.answer for field in interface.differentiable if field.role == "new"}
+        return {"chosen", "rejected"} <= answers and (not interface.outputs or is_named(interface, "loss"))
+
+    def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
+        """With no margin yet, every preference loss wants more of one."""
+        fields = [field for field in interface.present(ordinary) if field.role in LOGPROBS]
+        yield replace(ordinary, arrays=ordinary.arrays | {f.name: np.full_like(ordinary.arrays[f.name], -1) for f in fields})
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        interface = subject.interface
+        if not next(self.cases(interface, case)).is_same_as(case):
+            raise Unfit
+        (observed,) = subject.results(case, call=SUMMED)
+        slopes = {field.answer: np.sum(observed.gradients.get(field.name, 0.0)) for field in interface.differentiable}
+        if slopes["chosen"] == slopes["rejected"]:
+            raise Unfit
+        if slopes["chosen"] < slopes["rejected"]:
+            return None
+        message = "Its gradient favours the rejected answer over the chosen one"
+        return Breach(message, "It would learn the opposite preference", "Check the margin's sign", "", {"yours": observed})
+
+
+class PullsToReturns(_OfGradients):
+    trial = "pulls_to_returns"
+    compares = False
+
+    def applies(self, interface: Interface) -> bool:
+        is_a_loss = not interface.outputs or is_named(interface, "loss")
+        return is_a_loss and {"prediction", "return"} <= interface.by_role.keys()
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        interface = subject.interface
+        prediction, returns = (interface.by_role[role].name for role in ("prediction", "return"))
+        if returns not in case.arrays or case.arrays[returns].shape != case.arrays[prediction].shape:
+            raise Unfit
+        (observed,) = subject.results(case, call=SUMMED)
+        errors = case.arrays[prediction] - case.arrays[returns]
+        along = np.vdot(observed.gradients.get(prediction, 0.0 * errors), errors)
+        if not along:
+            raise Unfit
+        message = "Its gradient moves the predictions away from the returns"
+        breach = Breach(message, "The critic would diverge", "Check the error's sign", shown={"yours": observed})
+        return None if along > 0 else breach
+
+
+def _policy(interface: Interface) -> str | None:
+    """Return the input whose gradient shows which way each token is moved."""
+    roles = interface.by_role
+    if "new" in roles:
+        return roles["new"].name
+    has_ids = "token_id" in roles or "label" in roles
+    return roles["logits"].name if "logits" in roles and has_ids else None
+
+
+def _ids(interface: Interface, case: Case) -> Array:
+    field = interface.by_role.get("token_id") or interface.by_role["label"]
+    return np.maximum(case.arrays[field.name], 0)[..., None]
+
+
+def _slopes(interface: Interface, case: Case, observation: Observation) -> Array:
+    """Return the gradient by each token's logprob, or by its logit, which has the same sign."""
+    name = _policy(interface)
+    assert name is not None
+    gradient = observation.gradients.get(name, np.zeros(case.arrays[name].shape))
+    return gradient if "new" in interface.by_role else np.take_along_axis(gradient, _ids(interface, case), -1)[..., 0]
+
+
+def _predicts_the_next(interface: Interface, observation: Observation) -> bool:
+    """Tell whether a function shifts its logits by one, so that the last ones get no gradient."""
+    gradient = observation.gradients[interface.by_role["logits"].name] if "new" not in interface.by_role else None
+    return gradient is not None and not gradient[..., -1, :].any()
+
+
+def _with_log_ratio(interface: Interface, case: Case, log_ratio: float) -> Case:
+    """Return the case with every other logprob so far below the policy's."""
+    if "new" in interface.by_role:
+        new = case.arrays[interface.by_role["new"].name]
+    else:
+        logits = case.arrays[interface.by_role["logits"].name] / (interface.values(case).get("temperature") or 1.0)
+        new = np.take_along_axis(logits, _ids(interface, case), -1)[..., 0] - np.logaddexp.reduce(logits, axis=-1)
+    others = [field for field in interface.present(case) if field.role in LOGPROBS[1:]]
+    alike = [field.name for field in others if case.arrays[field.name].shape == new.shape]
+    return replace(case, arrays=case.arrays | {name: np.minimum(new - np.float32(log_ratio), 0) for name in alike})

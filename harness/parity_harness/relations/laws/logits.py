@@ -1,0 +1,147 @@
+"""The laws of functions that turn logits into logprobs, or into an entropy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from parity_harness.model.case import Case
+from parity_harness.model.dtypes import round_to
+from parity_harness.model.interface import Interface
+from parity_harness.model.vetted import Breach
+from parity_harness.problems.drawing import generator
+from parity_harness.relations.laws.base import ACTIVE, SUMMED, Law, Subject, Unfit, is_named, noun
+
+_LOGPROBS = "log_?p|log_?softmax"
+# Past the logit whose exponential overflows float32.
+_SHIFT = 128.0
+# Large enough for float32 to resolve, and small enough for the slope to stay the same.
+_STEP = 2.0**-7
+
+
+class _OfLogits(Law):
+    def applies(self, interface: Interface) -> bool:
+        is_a_softmax = is_named(interface, f"{_LOGPROBS}|entropy")
+        return is_a_softmax and "logits" in interface.by_role and "token" in interface.output_axes
+
+    def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
+        """Logits that bfloat16 holds, so that neither a shift nor a cast rounds them."""
+        name = interface.by_role["logits"].name
+        yield ordinary.with_array(name, round_to(ordinary.arrays[name], "bfloat16"))
+
+
+class LogitShift(_OfLogits):
+    name = "shift"
+    trial = "logit_shift"
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        name = subject.interface.by_role["logits"].name
+        if any("cap" in option for option, value in subject.interface.values(case).items() if value):
+            raise Unfit
+        shifted = case.with_array(name, case.arrays[name] + _SHIFT)
+        (plain,), (other,) = subject.results(case, call=ACTIVE), subject.observe(shifted, call=ACTIVE)
+        parts = frozenset(("value",)) if other.trouble else subject.differing(shifted, plain, other)
+        if not parts:
+            return None
+        message = f"The {noun(subject.interface, parts)} changes when {_SHIFT:g} is added to every logit"
+        harm = "Large logits would give wrong logprobs, or NaN"
+        return Breach(message, harm, "Use log_softmax or logsumexp", shown={"as it is": plain, "shifted": other})
+
+
+class Normalised(_OfLogits):
+    name = trial = "normalised"
+    compares = False
+
+    def applies(self, interface: Interface) -> bool:
+        return super().applies(interface) and is_named(interface, _LOGPROBS) and "token_id" in interface.by_role
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        logits, ids = (subject.interface.by_role[role].name for role in ("logits", "token_id"))
+        words = range(case.arrays[logits].shape[-1])
+        each = subject.results(*(case.with_array(ids, np.full_like(case.arrays[ids], word)) for word in words))
+        logprobs = np.array([result.value[0] for result in each])  # type: ignore[index]
+        # A word that is filtered out, or a token that is masked, is most often given a logprob of 0.
+        totals = np.exp(logprobs).sum(0)[logprobs.all(0)]
+        if not totals.size:
+            raise Unfit
+        worst = totals[np.abs(totals - 1).argmax()]
+        if abs(worst - 1) <= subject.limits.negligible:
+            return None
+        message = f"A token's probabilities add up to {worst:.4g} over the vocabulary"
+        remedy = "Normalise the same logits that are gathered, after the temperature, over the last axis"
+        return Breach(message, "Every ratio and KL would be off", remedy)
+
+
+class BannedWords(_OfLogits):
+    """Top-k, top-p and a padded vocabulary give some words a logit of minus infinity."""
+
+    name = "masked_nan"
+    trial = "banned_words"
+    compares = False
+
+    def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
+        name = interface.by_role["logits"].name
+        logits = ordinary.arrays[name]
+        yield ordinary.with_array(name, np.concatenate([logits, np.full_like(logits[..., :1], -np.inf)], -1))
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        name = subject.interface.by_role["logits"].name
+        logits = case.arrays[name]
+        (observed,) = subject.observe(case, call=ACTIVE)
+        if not observed.trouble:
+            return None
+        (finite,) = subject.results(case.with_array(name, np.maximum(logits, -1e4)), call=ACTIVE)
+        if np.abs(finite.value).max() > 1e3:  # type: ignore[arg-type]
+            raise Unfit  # the banned word is the one that was sampled
+        message = f"With a logit of -inf for a word that was not sampled, it {observed.trouble}"
+        remedy = "Replace the logprob by 0 wherever the probability is 0, before their product"
+        harm = "Filtered logits would make the whole step's gradient NaN"
+        return Breach(message, harm, remedy, shown={"with -10000": finite, "as it is": observed})
+
+
+class TrueSlope(_OfLogits):
+    """Nothing is detached on purpose here, so the gradient is the value's slope, even from a backward pass by hand."""
+
+    name = "gradient"
+    trial = "true_slope"
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        name = subject.interface.by_role["logits"].name
+        logits = case.arrays[name]
+        direction = generator("slope").choice((-1.0, 1.0), logits.shape)
+        moved = (case.with_array(name, logits + sign * _STEP * direction) for sign in (0, 1, -1))
+        here, above, below = subject.results(*(replace(item, dtype="float64") for item in moved), call=SUMMED)
+        if name not in here.gradients or subject.changed_options(case):
+            raise Unfit
+        measured = float(above.value - below.value) / (2 * _STEP)  # type: ignore[operator]
+        claimed = float(np.vdot(here.gradients[name], direction))
+        if abs(measured - claimed) <= subject.limits.slope * (np.linalg.norm(here.gradients[name]) + 1):
+            return None
+        message = f"Its gradient gives a slope of {claimed:.4g} where moving the logits gives {measured:.4g}"
+        remedy = "Look for a detach, or for a factor that its own backward pass lacks, such as the temperature"
+        return Breach(message, "Every update would be off", remedy, "slope")
+
+
+class HalfPrecision(_OfLogits):
+    name = trial = "precision"
+
+    def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
+        """A model's logits lie around 16, where bfloat16 has steps of 1/8."""
+        name = interface.by_role["logits"].name
+        yield ordinary.with_array(name, round_to(3 * ordinary.arrays[name] + 16, "bfloat16"))
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        wide, narrow = subject.results(case, replace(case, dtype="bfloat16"), call=ACTIVE)
+        errors = np.abs(wide.value - narrow.value)  # type: ignore[operator]
+        if errors.max() <= subject.limits.half_precision:
+            return None
+        remedy = "Cast the logits to float32 first"
+        # No more than rounding a right result to bfloat16 would give, a few times over.
+        if (errors <= subject.limits.half_precision * (1 + 2 * np.abs(wide.value))).all():  # type: ignore[arg-type]
+            harm = "An importance ratio would be off by a few percent"
+            return Breach("On bfloat16 logits, its result is rounded to bfloat16", harm, remedy, is_warning=True)
+        message = "On bfloat16 logits, it loses the result by subtracting large numbers"
+        harm = "Likely tokens would get logprobs that are far off, or 0"
+        return Breach(message, harm, remedy, "cancels", {"float32": wide, "bfloat16": narrow})

@@ -1,0 +1,263 @@
+"""What is masked must not count: neither its values, nor its NaN, nor how much of it there is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from parity_harness.model.case import Array, Case, Observation
+from parity_harness.model.interface import LOGPROBS, Field, Interface
+from parity_harness.model.vetted import Breach
+from parity_harness.problems.ordinary import active_tokens, masking_fields, with_active
+from parity_harness.relations.laws.base import ACTIVE, SUMMED, Law, Subject, Unfit, noun
+
+# What a model computes, and so may be anything at a masked token. A trainer computes the rest, and pads it with 0.
+_FROM_A_MODEL = (*LOGPROBS, "logits", "ref_logits", "hidden", "entropy", "value", "prediction")
+_FROM_THE_TRAINER = ("advantage", "weight", "return")
+_PREDICT_THE_NEXT = ("logits", "ref_logits", "hidden")
+# The exponential of its difference from any ordinary logprob overflows float32.
+_OVERFLOWING = -100.0
+# A dropped token leaves the result far below this, and one that counts puts it near exp(100).
+_MODERATE = 1e6
+_NAN_HARM = "One such token makes the whole step's gradient NaN, and the step is lost or the weights are"
+_NAN_REMEDY = "Replace such inputs with torch.where before any exp or product: multiplying by the mask gives 0 * inf"
+
+
+class _OfMasks(Law):
+    def applies(self, interface: Interface) -> bool:
+        return bool(masking_fields(interface))
+
+
+class MaskedValues(_OfMasks):
+    name = trial = "masked_values"
+    roles: Collection[str] = (*_FROM_A_MODEL, *_FROM_THE_TRAINER)
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        interface = subject.interface
+        masked = _masked(subject, case, self.roles)
+        if not masked:
+            raise Unfit
+        plain, other = subject.results(case, _changed(case, masked, _other_values), call=ACTIVE)
+        if parts := subject.differing(case, plain, other, exactly=True):
+            for field, where in masked.items():
+                (alone,) = subject.results(_changed(case, {field: where}, _other_values), call=ACTIVE)
+                if subject.differing(case, plain, alone, exactly=True):
+                    return self._leak(noun(interface, parts), field.name, plain, alone)
+            return self._leak(noun(interface, parts), "the inputs", plain, other)
+        for field, where in masked.items():
+            if field.name in plain.gradients and plain.gradients[field.name][where].any():
+                return self._breach(f"Masked tokens of {field.name} get a gradient", {"yours": plain})
+        return None
+
+    def _leak(self, what: str, name: str, plain: Observation, other: Observation) -> Breach:
+        return self._breach(f"The {what} changes with {name} at masked tokens", {"as it is": plain, "changed": other})
+
+    def _breach(self, message: str, shown: dict[str, Observation]) -> Breach:
+        harm = "Padding, prompts and tool output would steer the update"
+        return Breach(message, harm, "Apply the mask before every sum, mean and statistic", shown=shown)
+
+
+class MaskedRewards(MaskedValues):
+    """Most estimators sum a row's rewards unmasked, so that a score on a masked last token still counts."""
+
+    trial = "masked_rewards"
+    roles = ("reward",)
+    shrinks = False
+
+    def applies(self, interface: Interface) -> bool:
+        return "reward" in interface.by_role and interface.layout not in ("scores", "groups")
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        if super().test(subject, case):
+            raise Unfit("of rewards (one at a masked token counts, so its caller must leave 0 there)")
+        return None
+
+
+class MaskedNaN(_OfMasks):
+    """Its cases hold the poison, and each is set against the same case with that taken out."""
+
+    name = "masked_nan"
+    compares = False
+
+    def __init__(self, *, is_from_a_model: bool) -> None:
+        self.is_from_a_model = is_from_a_model
+        self.trial = "masked_nan" if is_from_a_model else "masked_nan_from_the_trainer"
+        self.roles = _FROM_A_MODEL if is_from_a_model else _FROM_THE_TRAINER
+
+    def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
+        """The likeliest poison comes first."""
+        fields = [field for field in _per_token(interface, ordinary) if field.role in self.roles]
+        poisons = [(field, _OVERFLOWING) for field in fields if field.role in LOGPROBS]
+        poisons += [(field, -np.inf) for field in fields if self.is_from_a_model]
+        poisons += [(field, np.nan) for field in fields]
+        for field, poison in poisons:
+            where = _surely_masked(interface, ordinary, field)
+            if where.any():
+                yield _changed(ordinary, {field: where}, lambda field, values, poison=poison: poison)  # type: ignore[misc]
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        (poisoned,) = subject.observe(case, call=ACTIVE)
+        if not poisoned.trouble:
+            return None
+        interface = subject.interface
+        masked = {field: _surely_masked(interface, case, field) for field in _per_token(interface, case)}
+        (clean,) = subject.results(_changed(case, masked, lambda field, values: -1.0), call=ACTIVE)
+        poisons = {field.name: case.arrays[field.name][where] for field, where in masked.items() if where.any()}
+        name, values = max(poisons.items(), key=lambda item: np.nan_to_num(np.abs(item[1]), nan=np.inf).max())
+        poison = "NaN" if np.isnan(values).any() else f"{values.min():g}"
+        if poisoned.value is None:
+            raise Unfit(f"with {poison} in {name}, on which it {poisoned.error}")
+        message = f"With {poison} in {name} at a masked token, {_not_finite(interface, poisoned)}"
+        shown = {"with -1 there": clean, "as it is": poisoned}
+        return Breach(message, _NAN_HARM, _NAN_REMEDY, poison, shown, is_warning=not self.is_from_a_model)
+
+
+class DroppedOverflow(Law):
+    """A token whose ratio overflows float32, though float64 shows that the loss drops it, or clips it."""
+
+    name = "masked_nan"
+    trial = "dropped_overflow"
+    compares = False
+
+    def applies(self, interface: Interface) -> bool:
+        return {"new", "old", "advantage"} <= interface.by_role.keys()
+
+    def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
+        new, advantage = interface.by_role["new"].name, interface.by_role["advantage"].name
+        likely = _with_first(ordinary, new, -0.125)
+        for field in _per_token(interface, ordinary):
+            for sign in (1.0, -1.0) if field.role in ("old", "sampler") else ():
+                signed = likely.with_array(advantage, sign * np.abs(ordinary.arrays[advantage]))
+                yield _with_first(signed, field.name, _OVERFLOWING)
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        interface = subject.interface
+        (narrow,) = subject.observe(case, call=SUMMED)
+        if not narrow.trouble:
+            return None
+        new, advantage = interface.by_role["new"].name, interface.by_role["advantage"].name
+        fields = [field for field in _per_token(interface, case) if field.role in ("old", "sampler")]
+        name = min((field.name for field in fields), key=lambda name: case.arrays[name].flat[0])
+        subject.results(_with_first(case, name, case.arrays[new].flat[0]), call=SUMMED)
+        # The first token alone, since a row may have only one advantage.
+        alone = interface.take(case, "token", np.arange(1))
+        alone = replace(interface.take(alone, "row", np.arange(1)) if "row" in interface.axes else alone, dtype="float64")
+        doubled = alone.with_array(advantage, 2 * alone.arrays[advantage])
+        wide, single, double = subject.observe(replace(case, dtype="float64"), alone, doubled, call=SUMMED)
+        if narrow.value is None or wide.trouble or single.trouble or np.abs(wide.value) > _MODERATE:  # type: ignore[arg-type]
+            raise Unfit
+        is_dropped = bool(np.array_equal(single.value, double.value))  # type: ignore[arg-type]
+        fate = "dropped" if is_dropped else "clipped"
+        message = f"With a ratio that overflows at a {fate} token, {_not_finite(interface, narrow)}"
+        remedy = "Clamp the log-ratio before the exp"
+        return Breach(message, _NAN_HARM, remedy, fate, {"float64": wide, "float32": narrow}, not is_dropped)
+
+
+class Padding(_OfMasks):
+    name = trial = "padding"
+
+    def applies(self, interface: Interface) -> bool:
+        return super().applies(interface) and interface.output_axes in ((), ("row",), interface.axes)
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        interface = subject.interface
+        plain, padded = _with_masked_token(subject, case, interface.shape(case)[-1])
+        parts = subject.differing(case, plain, padded)
+        if not parts:
+            return None
+        length = interface.shape(case)[-1]
+        if not interface.outputs and not subject.differing(case, plain, _scaled(padded, (length + 1) / length)) - {"value"}:
+            harm = "A step's size would depend on its padding, unless every batch has one width"
+            remedy = "Divide by the mask's sum, or by a constant"
+            return Breach("It divides by the padded width", harm, remedy, "width", is_warning=True)
+        message = f"The {noun(interface, parts)} changes when one token of padding is added"
+        harm = "A row would be trained differently according to the longest row beside it"
+        shown = {"as it is": plain, "padded": padded}
+        return Breach(message, harm, "Take lengths and last tokens from the mask, not from the shape", shown=shown)
+
+
+class BetweenTurns(Law):
+    """Undiscounted, a reward reaches the tokens before a tool's output as it would with none. Some mean it not to."""
+
+    name = "padding"
+    trial = "between_turns"
+
+    def applies(self, interface: Interface) -> bool:
+        return "reward" in interface.by_role and "flag" not in interface.by_role
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        rates = {option.name: 1.0 for option in subject.interface.options if (option.ge, option.le) == (0.0, 1.0)}
+        case = case.with_options(rates)
+        if not subject.differing(case, *_with_masked_token(subject, case, 1)):
+            return None
+        harm = "In a rollout of several turns, the earlier ones would not get the credit for its reward"
+        remedy = "Carry the running return over masked tokens unchanged"
+        return Breach("The result changes when a masked token is put inside a row", harm, remedy, is_warning=True)
+
+
+def _with_masked_token(subject: Subject, case: Case, at: int) -> tuple[Observation, Observation]:
+    """Return the plain result, and the result with a masked token put in before the token `at`, less that token."""
+    interface = subject.interface
+    length = interface.shape(case)[-1]
+    longer = interface.take(case, "token", np.insert(np.arange(length), at, length - 1))
+    longer = with_active(interface, longer, active_tokens(interface, longer) & (np.arange(length + 1) != at))
+    for field in masking_fields(interface):
+        if field.answer and field.role == "mask":  # each half of a pair keeps its own
+            longer = longer.with_array(field.name, np.insert(case.arrays[field.name], at, False, -1))
+    for field in _per_token(interface, case):
+        if field.role in ("reward", *_FROM_THE_TRAINER):
+            longer = longer.with_array(field.name, np.insert(case.arrays[field.name], at, 0.0, -1))
+    plain, padded = subject.results(case, longer, call=ACTIVE)
+    axes = {field.name: field.axes.index("token") for field in interface.fields if "token" in field.axes}
+    gradients = {name: np.delete(g, at, axes[name]) if name in axes else g for name, g in padded.gradients.items()}
+    value = np.delete(padded.value, at, -1) if "token" in interface.output_axes else padded.value  # type: ignore[arg-type]
+    return plain, replace(padded, value=value, gradients=gradients)
+
+
+def _scaled(observation: Observation, factor: float) -> Observation:
+    return replace(observation, gradients={name: factor * values for name, values in observation.gradients.items()})
+
+
+def _per_token(interface: Interface, case: Case) -> list[Field]:
+    return [field for field in interface.present(case) if field.is_float and "token" in field.axes]
+
+
+def _surely_masked(interface: Interface, case: Case, field: Field) -> Array:
+    """A function may shift logits by one, so that those of a masked token predict an active one."""
+    masked = ~active_tokens(interface, case, field.answer)
+    if field.role in _PREDICT_THE_NEXT:
+        masked[..., :-1] &= masked[..., 1:].copy()
+    return masked
+
+
+def _masked(subject: Subject, case: Case, roles: Collection[str]) -> dict[Field, Array]:
+    interface = subject.interface
+    found = {field: _surely_masked(interface, case, field) for field in _per_token(interface, case)}
+    return {field: where for field, where in found.items() if field.role in roles and where.any()}
+
+
+def _changed(case: Case, masked: dict[Field, Array], change: Callable[[Field, Array], Array | float]) -> Case:
+    for field, where in masked.items():
+        values = case.arrays[field.name].copy()
+        values[where] = change(field, values[where])
+        case = case.with_array(field.name, values)
+    return case
+
+
+def _other_values(field: Field, values: Array) -> Array:
+    """Each role moves by its own amount, so that no difference of two stays as it was."""
+    offsets = {"new": -3.0, "old": -0.5, "sampler": -1.5, "ref": -2.0, "entropy": 10.0}
+    return values / 2 + offsets.get(field.role, 2.5)
+
+
+def _with_first(case: Case, name: str, value: float) -> Case:
+    values = case.arrays[name].copy()
+    values.flat[0] = value
+    return case.with_array(name, values)
+
+
+def _not_finite(interface: Interface, observation: Observation) -> str:
+    is_value = not np.isfinite(observation.value).all()  # type: ignore[arg-type]
+    return f"the {noun(interface) if is_value else 'gradient'} is not finite"

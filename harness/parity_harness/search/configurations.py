@@ -1,0 +1,77 @@
+"""The batches on which laws are tried: ordinary ones, under the user's options and then under others."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from parity_harness.model.case import Case, Totals
+from parity_harness.model.interface import Interface
+from parity_harness.problems.drawing import Rng, generator, pick, plain_value, required_options
+from parity_harness.problems.ordinary import active_tokens, ordinary_case
+from parity_stubs.option import Option
+
+Fixed = Mapping[str, tuple[Any, ...]]
+# Lists in --set multiply. Past this many, the drawn settings reach the rest.
+_MAX_COMBINATIONS = 16
+
+
+def usual_values(interface: Interface, fixed: Fixed) -> dict[str, tuple[Any, ...]]:
+    """Return what the user set, and for every other option its default, or the plain value that stands for one."""
+    defaults = {**interface.defaults, **required_options(interface.options)}
+    return {name: (value,) for name, value in defaults.items()} | dict(fixed)
+
+
+def ordinary_cases(interface: Interface, fixed: Fixed, seeds: int) -> Iterator[Case]:
+    """Yield the user's own settings, then each switch and choice alone, then `seeds` drawn settings."""
+    rng = generator("laws")
+    required = required_options(interface.options)
+    combinations = itertools.islice(itertools.product(*fixed.values()), _MAX_COMBINATIONS)
+    own = [required | dict(zip(fixed, values, strict=True)) for values in combinations]
+    free = [option for option in interface.options if option.name not in fixed and option.kind != "other"]
+
+    def batch(options: dict[str, Any], *, is_part: bool = True, **kind: bool) -> Case:
+        case = replace(ordinary_case(rng, interface, **kind), options=options)
+        return _in_a_step(interface, case) if is_part and interface.totals else case
+
+    for options in own:
+        yield batch(options)
+        yield batch(options, is_part=False, with_optional=False, with_turns=True)
+        if "advantage" in interface.by_role:  # the policy term vanishes, and a small one beside it shows
+            case, name = batch(options, with_turns=True), interface.by_role["advantage"].name
+            yield case.with_array(name, np.zeros_like(case.arrays[name]))
+    for option in free:
+        yield from (batch(own[0] | {option.name: value}, with_turns=True) for value in _alternatives(option))
+    for seed in range(seeds if free else seeds // 4):
+        drawn = {option.name: _drawn(rng, option) for option in free if rng.random() < 0.5}
+        drawn |= {name: pick(rng, values) for name, values in fixed.items()}
+        yield batch(required | drawn, is_part=seed % 3 > 0, with_optional=seed % 4 > 0, with_turns=seed % 2 > 0)
+
+
+def _alternatives(option: Option) -> list[Any]:
+    """Return the other choices, or a value for a number that is off by default."""
+    usual = plain_value(option) if option.required else option.default
+    if option.kind in ("choice", "bool"):
+        return [value for value in option.choices or (False, True) if value != usual]
+    return [] if usual else [plain_value(option)]
+
+
+def _drawn(rng: Rng, option: Option) -> Any:
+    """Numbers stay near their defaults: a law need not hold at a value that nobody would train with."""
+    if option.kind in ("choice", "bool"):
+        return pick(rng, option.choices or (False, True))
+    usual = option.default or plain_value(option)
+    if option.kind == "int" or usual is None:
+        return usual
+    value = float(f"{usual * rng.uniform(0.5, 1.5):.2g}")
+    return usual if option.problem(value) else value
+
+
+def _in_a_step(interface: Interface, case: Case) -> Case:
+    active = active_tokens(interface, case)
+    rows = len(active) if active.ndim > 1 else 1
+    return replace(case, totals=Totals(2 * int(active.sum()), 2 * rows, micro_batches=2))
