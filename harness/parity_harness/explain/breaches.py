@@ -12,6 +12,7 @@ from parity_harness.judge.subject import LiveSubject
 from parity_harness.model.case import Case
 from parity_harness.model.vetted import Breach, Broken
 from parity_harness.relations.laws.base import Law, Unfit
+from parity_harness.search.plan import Plan
 
 Found = tuple[Law, Case, Breach]
 
@@ -19,7 +20,7 @@ Found = tuple[Law, Case, Breach]
 _BUDGET = 100
 
 
-def explain_breaches(subject: LiveSubject, found: Sequence[Found], pinned: Collection[str]) -> Iterator[Broken]:
+def explain_breaches(subject: LiveSubject, found: Sequence[Found], plan: Plan) -> Iterator[Broken]:
     """A topic that has a finding at the user's own options has no warning."""
     groups: dict[tuple[str, str | None], list[Found]] = defaultdict(list)
     for law, case, breach in found:
@@ -28,15 +29,15 @@ def explain_breaches(subject: LiveSubject, found: Sequence[Found], pinned: Colle
         findings = groups.get((topic, None), ())
         if sort and any(not subject.changed_options(case) for _, case, _ in findings):
             continue
-        needs = _needs(subject, alike)
+        needs = _needs(subject, alike, plan)
         law, case, breach = next(iter(needs.values()))
         if law.shrinks and not breach.is_warning:
-            case, breach = _shrunk(subject, (law, case, breach), pinned)
+            case, breach = _shrunk(subject, (law, case, breach), plan.fixed)
         only_with = tuple(dict(options) for options in needs if options)
         yield Broken(law.name, law.trial, breach, case, only_with)
 
 
-def _needs(subject: LiveSubject, alike: Sequence[Found]) -> dict[tuple[tuple[str, Any], ...], Found]:
+def _needs(subject: LiveSubject, alike: Sequence[Found], plan: Plan) -> dict[tuple[tuple[str, Any], ...], Found]:
     """Return a breach for each least change to the options that brings one about, the fewest changes first."""
     needs: dict[tuple[tuple[str, Any], ...], Found] = {}
     for law, case, breach in sorted(alike, key=lambda item: len(subject.changed_options(item[1]))):
@@ -45,7 +46,8 @@ def _needs(subject: LiveSubject, alike: Sequence[Found]) -> dict[tuple[tuple[str
             continue
         for name in changed if len(changed) > 1 else ():
             plainer = case.with_options({name: subject.usual[name][0]})
-            if again := _again(subject, law, plainer, breach):
+            is_accepted = plan.with_fixed(plainer).options == plainer.options
+            if is_accepted and (again := _again(subject, law, plainer, breach)):
                 case, breach = plainer, again
         options = tuple(subject.changed_options(case).items())
         if not options:

@@ -27,6 +27,7 @@ from parity_harness.problems import problem_of
 from parity_harness.relations.laws import NAMES, laws_of
 from parity_harness.relations.laws.base import Law, Unfit
 from parity_harness.search.configurations import ordinary_cases, usual_values
+from parity_harness.search.plan import Plan
 from parity_harness.search.trials import Trial, run_trial
 from parity_harness.sides.base import Worker
 from parity_harness.sides.forked import ForkedSide
@@ -72,12 +73,13 @@ def vet(worker: Worker, vetting: Vetting) -> Vetted:
         raise ParityError(f"A waiver names the law {unknown[0]!r}, and there is none. {suggest(unknown[0], NAMES)}")
     with _opened(worker, vetting) as opened:
         subject = opened.subject
-        batches = list(ordinary_cases(subject.interface, opened.fixed, vetting.sweep.seeds))
+        plan = Plan(subject.problem, ["float32"], vetting.sweep.seeds, opened.fixed)
+        batches = [plan.with_fixed(case) for case in ordinary_cases(subject.interface, plan.fixed, plan.seeds)]
         trials = list(_trials(worker, opened, batches))
         result = opened.result(_counts(trials))  # before the shrinking runs more of its code
         worker.show("Explaining")
         found = [(trial.law, case, breach) for trial in trials for case, breach in trial.breaches]
-        broken = list(explain_breaches(subject, [f for f in found if f[0].name not in vetting.waived], opened.fixed))
+        broken = list(explain_breaches(subject, [f for f in found if f[0].name not in vetting.waived], plan))
         waived = {law.name: Broken(law.name, law.trial, b) for law, _, b in found[::-1] if law.name in vetting.waived}
         findings = [_with_counterexample(opened, vetting, item) for item in broken if not item.breach.is_warning]
         gaps = [*opened.gaps, *result.loaded.gaps, *_unjudged(trials, has_findings=bool(findings))]

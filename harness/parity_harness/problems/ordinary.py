@@ -89,6 +89,7 @@ def _by_role(rng: Rng, interface: Interface, mask: Array) -> dict[str, Array]:
         "value": values,
         "prediction": values + noise(0.3),
         "return": values + noise(1.0),
+        "term": noise(1.0),
         "logits": logits,
         "ref_logits": logits + 0.5 * rng.standard_normal(logits.shape),
         "hidden": hidden,

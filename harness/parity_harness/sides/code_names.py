@@ -8,11 +8,14 @@ from types import CodeType
 from typing import Any
 
 from parity_harness.model.function import CodeNames
-from parity_harness.trainers.callee import callee_of
+from parity_harness.trainers.callee import Method, source_of
 
 
 def code_names(loaded: Any) -> CodeNames:
-    codes = [code for function in callee_of(loaded).functions for code in _nested(function.__code__)]
+    """Those of a class are the names in all the methods that it defines itself."""
+    owner = loaded.owner if isinstance(loaded, Method) else loaded
+    members = [member for member in vars(owner).values() if callable(member)] if isinstance(owner, type) else [owner]
+    codes = [code for function in filter(None, map(source_of, members)) for code in _nested(function.__code__)]
     read: set[str] = set()
     for instruction in (item for code in codes for item in dis.get_instructions(code) if "LOAD" in item.opname):
         values = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)

@@ -14,7 +14,7 @@ from parity_harness.problems.ordinary import active_tokens, masking_fields, with
 from parity_harness.relations.laws.base import ACTIVE, SUMMED, Law, Subject, Unfit, noun
 
 # What a model computes, and so may be anything at a masked token. A trainer computes the rest, and pads it with 0.
-_FROM_A_MODEL = (*LOGPROBS, "logits", "ref_logits", "hidden", "entropy", "value", "prediction")
+_FROM_A_MODEL = (*LOGPROBS, "logits", "ref_logits", "hidden", "entropy", "value", "prediction", "term")
 _FROM_THE_TRAINER = ("advantage", "weight", "return")
 _PREDICT_THE_NEXT = ("logits", "ref_logits", "hidden")
 # The exponential of its difference from any ordinary logprob overflows float32.

@@ -1,0 +1,1 @@
+"""`parity vet`: from the settings to the report."""
