@@ -10,9 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from parity_cli.checking.run import run_checks
+from parity_cli.checking.run import as_vets, run_checks
 from parity_cli.notices import with_notices
 from parity_cli.reports import json, terminal
+from parity_cli.reports.model import Report
 from parity_cli.settings import load_settings
 from parity_stubs.errors import ParityError
 
@@ -35,6 +36,15 @@ def check(adapter: str | Callable[..., Any] | None = None, **settings: Any) -> R
     `adapter` and `reference` are specs, or functions at the top level of a module.
     Raises `ParityError` if nothing can be said.
     """
+    return _run("check", adapter, settings)
+
+
+def vet(adapter: str | Callable[..., Any] | None = None, **settings: Any) -> Result:
+    """Run `parity vet`, as `check` runs `parity check`. The result is true if it passes."""
+    return _run("vet", adapter, settings)
+
+
+def _run(command: str, adapter: str | Callable[..., Any] | None, settings: dict[str, Any]) -> Result:
     if "parity_harness.sides.server" in sys.modules:  # each worker would start another, without end
         raise ParityError(
             "The adapter's file runs a check as it is imported. Put that call in a test, or under "
@@ -45,7 +55,12 @@ def check(adapter: str | Callable[..., Any] | None = None, **settings: Any) -> R
     repo, only = given.pop("upstream_repo", None), given.pop("only", None)
     specs = {"adapter": _spec(adapter), "reference": _spec(given.get("reference"))}
     is_verbose = given.pop("verbose", False)
-    report = with_notices(lambda: run_checks(load_settings(given | specs, only), repo))
+
+    def run() -> Report:
+        checks = load_settings(given | specs, only)
+        return run_checks(as_vets(checks, specs) if command == "vet" else checks, repo, command=command)
+
+    report = with_notices(run)
     if report.error is not None:
         raise ParityError(report.error)
     text = io.StringIO()

@@ -13,6 +13,7 @@ import click
 # The summaries live here so that `parity --help` imports no subcommand.
 COMMANDS = {
     "check": "Check an adapter against upstream.",
+    "vet": "Find the bugs in one function, with nothing to compare it with.",
     "replay": "Run a saved counterexample again.",
     "audit": "Measure a pass by mutating the adapter.",
     "record": "Save upstream's answers for checks with no network.",

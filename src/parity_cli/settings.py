@@ -41,19 +41,30 @@ DEFAULT_TARGET = _NotGiven("prime-rl:default")
 
 
 class WaiverSetting(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A range of a quantity, or one or more values of an option, in which the adapter differs on purpose."""
+    """A range of a quantity, or one or more values of an option, in which the adapter differs on purpose.
 
-    quantity: str
+    Or else a `law` of `vet` that it breaks on purpose.
+    """
+
     reason: Text
+    quantity: str | None = None
+    law: Text | None = None
     min: float = -math.inf
     max: float = math.inf
     value: str | bool | float | list[str | bool | float] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.quantity is None) == (self.law is None):
+            raise ValueError("A waiver names either a `quantity` or a `law`")
+        if self.law is not None and (self.min, self.max, self.value) != (-math.inf, math.inf, None):
+            raise ValueError("A law is waived whole, with no min, max or value")
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
     """One check. Each field is the flag of the same name."""
 
     name: Text | None = None
+    vet: bool = False
     adapter: Text | None = None
     adapter_root: Text | None = None
     reference: Text | None = None

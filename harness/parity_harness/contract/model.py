@@ -102,6 +102,15 @@ class StepLimits:
 
 
 @dataclass(frozen=True)
+class LawLimits:
+    """How large a difference must be to break a law of `vet`. contracts.toml explains each."""
+
+    negligible: float
+    slope: float
+    half_precision: float
+
+
+@dataclass(frozen=True)
 class Contract:
     """Cells by (judgment, op class, dtype), and the changes to them by (judgment, op class, dtype, architecture)."""
 
@@ -117,6 +126,7 @@ class Contract:
     logprobs: LogprobLimits
     whitening: Mapping[str, float]
     step: StepLimits
+    laws: LawLimits
 
     def cell(self, judgment: str, op_class: str, dtype: str, architecture: str | None = None) -> Cell:
         """Return a cell whatever its status, with any override for `architecture` merged over it."""

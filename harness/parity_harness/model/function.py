@@ -129,6 +129,18 @@ class Loaded:
 
 
 @dataclass(frozen=True)
+class CodeNames:
+    """The names that a function's own code mentions, and those of them that it reads.
+
+    `shared` are the options that come in a config which other code reads too.
+    """
+
+    mentioned: frozenset[str] = frozenset()
+    read: frozenset[str] = frozenset()
+    shared: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
 class Machine:
     """Where the sides run."""
 

@@ -25,6 +25,7 @@ GapKind = Literal[
     "totals_not_shared",
     "one_row",
     "batch",
+    "law",
     # What was held to less than usual.
     "float32",
     "precision",

@@ -61,3 +61,5 @@ class Counterexample:
     # What supplied the adapter's imports, and the trainer's function that it was called as.
     upstream: Origin | None = None
     target: Interface | None = None
+    # For `vet`, the law that the case breaks, by the trial `relation`. It has no answer, and `reference` is its own.
+    law: str | None = None

@@ -49,7 +49,7 @@ class Plan:
         if self.problem.interface.totals and case.totals is None:
             tokens, sequences = self._counts(case)
             case = replace(case, totals=Totals(2 * tokens + 1, 2 * sequences, ranks=2))
-        return self._with_fixed(case)
+        return self.with_fixed(case)
 
     def _completed(self, cases: Iterator[Case], rng: Rng) -> Iterator[Case]:
         before: Case | None = None
@@ -59,7 +59,7 @@ class Plan:
             elif self.problem.interface.totals and self._has_totals(case, rng):
                 case = replace(case, totals=draw_totals(rng, *self._counts(case)))
             before = case
-            yield self._with_fixed(case)
+            yield self.with_fixed(case)
 
     def _has_totals(self, case: Case, rng: Rng) -> bool:
         """Ragged masks are there to show how a function counts for itself, so more of them go without."""
@@ -69,7 +69,7 @@ class Plan:
         active = self.problem.interface.active(case)
         return int(active.sum()), len(active) if active.ndim > 1 else 1
 
-    def _with_fixed(self, case: Case) -> Case:
+    def with_fixed(self, case: Case) -> Case:
         """A drawn value that the user allows stays. Any other gives way to one that follows from the case."""
         changes = {}
         for name, values in self.fixed.items():

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Self
 
 from parity_harness.model.case import Array, Case, Expectation, Observation
-from parity_harness.model.function import Binding, Description, Function, Loaded, Machine
+from parity_harness.model.function import Binding, CodeNames, Description, Function, Loaded, Machine
 from parity_harness.model.interface import Interface
 from parity_harness.model.request import Runtime
 from parity_harness.model.trace import Alteration, Site, Trace, Ways
@@ -74,6 +74,9 @@ class ForkedSide:
 
     def loaded(self) -> Loaded:
         return self.ask("loaded")  # type: ignore[no-any-return]
+
+    def code_names(self) -> CodeNames:
+        return self.ask("code_names")  # type: ignore[no-any-return]
 
     def machine(self) -> Machine:
         return self.ask("machine")  # type: ignore[no-any-return]

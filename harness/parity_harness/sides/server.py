@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from parity_harness.model.case import Array, Case, Expectation, Observation
-from parity_harness.model.function import Binding, Description, Function, Loaded, Machine
+from parity_harness.model.function import Binding, CodeNames, Description, Function, Loaded, Machine
 from parity_harness.model.gaps import Gap
 from parity_harness.model.interface import Interface
 from parity_harness.model.request import Runtime
@@ -26,6 +26,7 @@ from parity_harness.model.trace import Alteration, Site, Trace, Ways
 from parity_harness.sides import conditioning, precision, thresholds
 from parity_harness.sides.base import Call
 from parity_harness.sides.channel import send
+from parity_harness.sides.code_names import code_names
 from parity_harness.sides.coverage import LineCoverage
 from parity_harness.sides.device import architecture, open_device, uses_tf32
 from parity_harness.sides.failures import cannot_run_here, failed_import, own_place
@@ -95,6 +96,9 @@ class Server:
             lines_run=self.coverage.run(),
             lines_missed=self.coverage.missed(),
         )
+
+    def code_names(self) -> CodeNames:
+        return code_names(self.object)
 
     def machine(self) -> Machine:
         versions = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}

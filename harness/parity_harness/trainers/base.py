@@ -69,6 +69,8 @@ class Convention(ABC):
     always_passed: ClassVar[tuple[str, ...]] = ()
     # Whether the trainer calls the function under bfloat16 autocast.
     uses_autocast: ClassVar[bool] = False
+    # Whether the trainer gives every micro-batch, on every rank, the same number of rows.
+    cuts_equal_rows: ClassVar[bool] = False
     # Packages that its modules import and its losses never need. They are not imported, even where installed.
     unused_packages: ClassVar[tuple[str, ...]] = ()
     # Packages of which a side gets only what `replacements` names, wherever it imports them.

@@ -51,6 +51,7 @@ _IF_TAKEN = (
 class LigerGrpo(StepConvention):
     name = "liger:grpo"
     project = LIGER
+    cuts_equal_rows = True
 
     def read(self, tree: Tree, target: str) -> Reading:
         found = methods(lineage_of(tree, self.entry(tree), _CLASS), "ppo_loss_fn")

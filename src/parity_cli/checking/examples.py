@@ -23,7 +23,7 @@ _ROWS = 4
 
 def example_blocks(example: Example, interface: Interface, columns: tuple[str, str]) -> list[Block]:
     header = ("", "plain call", "other call") if example.relation else ("", *columns)
-    rows = list(_rows(example, interface))
+    rows = list(example_rows(example, interface))
     smallest = Text(f"Smallest case: {describe_case(example.case, interface)}")
     return [smallest, Table(header, rows)] if rows else [smallest]
 
@@ -88,7 +88,7 @@ def _values(array: Array) -> str:
     return nested(array[0] if len(array) == 1 and array.ndim > 1 else array)
 
 
-def _rows(example: Example, interface: Interface) -> Iterator[tuple[str, str, str]]:
+def example_rows(example: Example, interface: Interface) -> Iterator[tuple[str, str, str]]:
     expected, observed, outputs = example.expected, example.observed, interface.outputs
     if expected.value is None or observed.value is None or observed.value.shape != expected.value.shape:
         return

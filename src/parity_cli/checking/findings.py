@@ -96,18 +96,18 @@ def _save(finding: Finding, sides: Sides) -> Path:
     adapter = sides.candidate
     saved = replace(
         finding.counterexample,
-        origin=_public(finding.counterexample.origin),
+        origin=public(finding.counterexample.origin),
         adapter=adapter.spec,
         adapter_root=os.path.relpath(adapter.roots[0], FOLDER),  # so that it holds in another clone of the project
         given=dict(adapter.given),
         names=dict(sides.sweep.names),
         roles=dict(adapter.roles),
         trainer_kwargs=adapter.trainer_kwargs,
-        upstream=_public(sides.upstream) if sides.upstream else None,
+        upstream=public(sides.upstream) if sides.upstream else None,
         target=sides.target,
     )
     return write_counterexample(saved, finding.judgment.partition("_")[0])
 
 
-def _public(origin: Origin) -> Origin:
+def public(origin: Origin) -> Origin:
     return replace(origin, location=redact(origin.location))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from parity_harness.jobs.pairs import Sides
-from parity_harness.model.function import Function, Origin
+from parity_harness.model.function import Function, Machine, Origin
 from parity_harness.model.result import Compared
 
 
@@ -45,7 +45,7 @@ def provenance_rows(result: Compared, sides: Sides) -> Iterator[tuple[str, str]]
     tf32 = "on" if machine.tf32 else "off"
     files = [*_reference_files(result, sides).items(), *result.candidate.own_files.items()]
     yield "Contract", f"{rules.contract} (version {rules.version}); {dtypes}; {device}; TF32 {tf32}"
-    yield "Versions", ", ".join(f"{name} {number}" for name, number in _versions(result).items())
+    yield "Versions", ", ".join(f"{name} {number}" for name, number in versions(result.machine).items())
     yield "Files (sha256)", ", ".join(dict.fromkeys(f"{Path(name).name} {digest[:8]}" for name, digest in files))
 
 
@@ -64,7 +64,7 @@ def provenance_data(result: Compared, sides: Sides) -> dict[str, Any]:
     candidate = result.candidate
     return {
         "contract": {"name": rules.contract, "version": rules.version, "roles": rules.roles},
-        "versions": _versions(result),
+        "versions": versions(result.machine),
         "device": {"requested": sides.runtime.device, "actual": machine.device, "architecture": machine.architecture},
         "dtypes": dtypes,
         "tf32": machine.tf32,
@@ -82,8 +82,8 @@ def _reference_files(result: Compared, sides: Sides) -> dict[str, str]:
     return {name.removeprefix(f"{checkout[1]}/") if checkout else name: digest for name, digest in files.items()}
 
 
-def _versions(result: Compared) -> dict[str, str]:
+def versions(machine: Machine) -> dict[str, str]:
     try:
-        return {"parity": version("parity-rl"), **result.machine.versions}
+        return {"parity": version("parity-rl"), **machine.versions}
     except PackageNotFoundError:
-        return result.machine.versions
+        return machine.versions

@@ -96,8 +96,11 @@ def merged(reports: Sequence[tuple[str, Report]]) -> Report:
         warnings += [replace(m, message=f"{name}: {m.message}") for m in report.warnings]
         blocks += [Text(f"== {name}: {report.verdict.upper()}  {report.title}"), *report.blocks]
         details += [Text(f"== {name}, in detail"), *report.details] if report.details else []
-    cases = {key: sum(report.data["cases"].get(key, 0) for _, report in reports) for key in ("run", "matched")}
-    upstreams = [report.data["upstream"] for _, report in reports]
+    compared = [report for _, report in reports if "laws" not in report.data]  # a vet matches no upstream
+    counted_reports = compared or [report for _, report in reports]
+    cases = {key: sum(report.data["cases"].get(key, 0) for report in counted_reports) for key in ("run", "matched")}
+    upstreams = [report.data["upstream"] for report in counted_reports]
+    difference = max(report.data.get("max_abs_diff", 0.0) for report in counted_reports)
     shared = {
         key: value if all(u.get(key) == value for u in upstreams) else None for key, value in upstreams[0].items()
     }
@@ -112,7 +115,7 @@ def merged(reports: Sequence[tuple[str, Report]]) -> Report:
         blocks=blocks,
         details=details,
         data={"upstream": shared, "cases": cases, "gaps": gaps, "checks": checks},
-        closing=_closing(cases["matched"], cases["run"], max(r.data.get("max_abs_diff", 0.0) for _, r in reports)),
+        closing=_closing(cases["matched"], cases["run"], difference) if compared else "",
         error="\n".join(errors) or None,
     )
 

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from msgspec import structs
+
 from parity_cli.flags import options, pairs
 from parity_cli.notices import with_notices
 from parity_cli.reports.model import Report
@@ -41,18 +43,32 @@ def one_check(flags: Mapping[str, Any]) -> Settings:
     return first
 
 
+def as_vets(checks: Sequence[Settings], flags: Mapping[str, Any]) -> list[Settings]:
+    """Return the project's vets. If it lists none, vet the function of each of its checks, once."""
+    vets = [check for check in checks if check.vet] or checks
+    functions = [(check.adapter, check.target, check.upstream_rev, check.upstream_path, check.set) for check in vets]
+    is_each_once = not any(check.vet for check in vets) or flags.get("adapter") is not None
+    kept = [check for at, check in enumerate(vets) if not is_each_once or functions[at] not in functions[:at]]
+    return [structs.replace(check, vet=True) for check in kept]
+
+
 def run_checks(
-    checks: Sequence[Settings], repo: str | None, *, log: str | None = None, draw_map: bool = False
+    checks: Sequence[Settings],
+    repo: str | None,
+    *,
+    log: str | None = None,
+    draw_map: bool = False,
+    command: str = "check",
 ) -> Report:
     if len(checks) == 1:
         with start_worker(checks[0].python, log) as worker:
-            return _run(checks[0], repo, worker, draw_map)
+            return replace(_run(checks[0], repo, worker, draw_map), command=command)
     names = [settings.name or f"check {number}" for number, settings in enumerate(checks, 1)]
     reports = list(_run_each(checks, repo, log, draw_map))
 
     from parity_cli.checking.report import merged
 
-    return merged(list(zip(names, reports, strict=True)))
+    return replace(merged(list(zip(names, reports, strict=True))), command=command)
 
 
 def _run_each(checks: Sequence[Settings], repo: str | None, log: str | None, draw_map: bool) -> Iterator[Report]:
@@ -73,6 +89,12 @@ def _run_each(checks: Sequence[Settings], repo: str | None, log: str | None, dra
 def _run(settings: Settings, repo: str | None, worker: Worker, draw_map: bool) -> Report:
     # All that is slow to import is imported now, while the worker is still importing torch.
     import parity_cli.reports.publish  # noqa: F401
+
+    if settings.vet:
+        from parity_cli.vetting.run import run_vet
+
+        return run_vet(settings, repo, worker)
+
     from parity_cli.checking.report import check_data, check_report
     from parity_cli.checking.sides import open_sides, time_limit
     from parity_harness.jobs.compare import check

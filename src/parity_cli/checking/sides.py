@@ -100,6 +100,8 @@ def time_limit(settings: Settings, sweeps: float = 1.0) -> float:
 def waivers_of(settings: Settings) -> tuple[Waiver, ...]:
     waivers = []
     for item in settings.waivers:
+        if item.quantity is None:  # it waives a law
+            continue
         listed = item.value if isinstance(item.value, list) else [item.value]
         waiver = Waiver(item.quantity, item.reason, item.min, item.max, () if item.value is None else tuple(listed))
         has_range = (waiver.low, waiver.high) != (float("-inf"), float("inf"))

@@ -18,9 +18,12 @@ from parity_cli.settings import Settings
 from parity_cli.stored.counterexamples import read_counterexample
 from parity_cli.upstream import open_installed, open_repository, open_upstream
 from parity_cli.verdict import VerdictCommand
+from parity_cli.vetting.report import vet_report
 from parity_cli.worker import start_worker
 from parity_harness.jobs.pairs import Sides
 from parity_harness.jobs.replay import as_recording, replay
+from parity_harness.jobs.vet import Vetting, replay_law
+from parity_harness.model.function import Function
 from parity_harness.model.request import Names, Sweep
 from parity_harness.model.stored import Counterexample
 from parity_harness.trainers import PLAIN, PROJECTS, outline
@@ -34,6 +37,7 @@ from parity_stubs.tree import Tree
 def command(counterexample: Path, adapter: str | None, adapter_root: str | None, **given: Any) -> Report:
     """Run a saved counterexample again, with no network. It passes once the adapter is mended."""
     settings, saved = settings_from(given)[0], read_counterexample(counterexample)
+    is_upstream = saved.law is not None and saved.adapter_root is None and adapter is None
     if adapter not in (None, saved.adapter):  # what was the adapter's own means nothing to another one
         saved = replace(saved, adapter=adapter, given={}, names={}, trainer_kwargs=None)
     if adapter is None and adapter_root is None and saved.adapter_root is not None:
@@ -42,6 +46,10 @@ def command(counterexample: Path, adapter: str | None, adapter_root: str | None,
     with start_worker(settings.python, given["log"]) as worker:
         sides = sides_of(saved, adapter_root, settings)
         worker.begin(time_limit(settings))
+        if saved.law is not None:
+            function = _as_upstream(sides.candidate, saved, settings.python) if is_upstream else sides.candidate
+            vetting = Vetting(function, sides.sweep, sides.runtime, saved.target, upstream=saved.upstream)
+            return vet_report("replay", replay_law(worker, vetting, saved), vetting)
         result = replay(worker, sides, saved)
     rev = saved.origin.rev or Path(saved.origin.location).name
     origin = replace(saved.origin, source="recording", rev=rev, location=f"its answer, saved in {counterexample}")
@@ -56,6 +64,14 @@ def sides_of(saved: Counterexample, adapter_root: str | None, settings: Settings
     sweep = Sweep(load_contract(), given=given, names=saved.names)
     names = Names() if saved.origin.project else OWN_NAMES
     return Sides(as_recording(saved), adapter, sweep, runtime_of(settings), saved.target, names)
+
+
+def _as_upstream(function: Function, saved: Counterexample, python: str | None) -> Function:
+    """Return upstream's own function, which was vetted itself."""
+    tree = _tree_at_hand(replace(saved, target=None), python)
+    if tree is None:
+        raise ParityError(f"{saved.origin.location} is not on this machine any more. Run `parity vet` again.")
+    return replace(function, origin=saved.origin, roots=(), upstream=tree, interface=saved.target)
 
 
 def _tree_at_hand(saved: Counterexample, python: str | None) -> Tree | None:

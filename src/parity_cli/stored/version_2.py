@@ -121,3 +121,4 @@ class Counterexample(Struct):
     trainer_kwargs: tuple[str, ...] | None = None
     upstream: Origin | None = None
     target: Interface | None = None
+    law: str | None = None

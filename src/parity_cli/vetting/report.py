@@ -112,7 +112,9 @@ def _case_blocks(broken: Broken, interface: Interface) -> Iterator[Block]:
         return
     # A trial that sums a per-token result has one number to show.
     interface = interface if sides[0].value.ndim else replace(interface, outputs=())  # type: ignore[union-attr]
-    interface = replace(interface, outputs=interface.outputs[: sides[0].value.shape[0]]) if interface.outputs else interface  # type: ignore[union-attr]
+    interface = (
+        replace(interface, outputs=interface.outputs[: sides[0].value.shape[0]]) if interface.outputs else interface
+    )  # type: ignore[union-attr]
     rows = list(example_rows(Example(broken.case, None, sides[0], sides[-1]), interface))
     if rows:
         yield Table(("", *columns), [row[: 1 + len(columns)] for row in rows])

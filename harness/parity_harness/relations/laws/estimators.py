@@ -60,7 +60,9 @@ class RewardShift(_OfGroups):
         interface = subject.interface
         groups = _whole_groups(interface, case)
         shifted = _with_scores(interface, case, _scores(interface, case) + 2.0 * (groups == groups[0]))
-        plain, other = map(_advantages, subject.results(_with_scores(interface, case, _scores(interface, case)), shifted, call=ACTIVE))
+        plain, other = map(
+            _advantages, subject.results(_with_scores(interface, case, _scores(interface, case)), shifted, call=ACTIVE)
+        )
         if _has_ties(interface, case) or not subject.differing(case, plain, other):
             return None
         rise = np.abs((other.value - plain.value)[0, groups == groups[0]]).max()  # type: ignore[operator]
@@ -130,7 +132,9 @@ class Ties(_OfGroups):
         subject.results(apart, call=ACTIVE)
         harm = "The whole step's gradient would be NaN, or the run would stop"
         if self.alone:
-            return Breach(f"On a group of one, it {observed.trouble}", harm, "Give it an advantage of 0", is_warning=True)
+            return Breach(
+                f"On a group of one, it {observed.trouble}", harm, "Give it an advantage of 0", is_warning=True
+            )
         remedy = "Add a small epsilon to the deviation"
         return Breach(f"On a group of equal rewards, it {observed.trouble}", harm, remedy, shown={"yours": observed})
 
@@ -163,4 +167,6 @@ def _with_scores(interface: Interface, case: Case, scores: Array) -> Case:
     if not active.any(-1).all():
         raise Unfit
     is_last = active & (active[:, ::-1].cumsum(-1)[:, ::-1] == 1)
-    return case.with_array(field.name, (scores[:, None] * is_last if "token" in field.axes else scores).astype(np.float32))
+    return case.with_array(
+        field.name, (scores[:, None] * is_last if "token" in field.axes else scores).astype(np.float32)
+    )

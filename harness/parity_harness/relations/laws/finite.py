@@ -62,7 +62,9 @@ class Empty(Law):
         case = with_active(interface, ordinary, active)
         if "reward" in interface.by_role and interface.layout not in ("scores", "groups"):
             name = interface.by_role["reward"].name
-            case = case.with_array(name, case.arrays[name] * active if case.arrays[name].ndim > 1 else case.arrays[name])
+            case = case.with_array(
+                name, case.arrays[name] * active if case.arrays[name].ndim > 1 else case.arrays[name]
+            )
         rows = len(active) if active.ndim > 1 else 1
         if self.part == "micro-batch":
             yield replace(case, totals=Totals(8, 2 * rows, micro_batches=2))

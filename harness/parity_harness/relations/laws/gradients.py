@@ -125,7 +125,9 @@ class PullsToReference(_OfGradients):
     def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
         halves = {field.name: np.log(0.5) for field in interface.fields if field.role in LOGPROBS}
         zeros = {field.name: 0.0 for field in interface.fields if field.role == "advantage"}
-        filled = {n: np.full_like(ordinary.arrays[n], value) for n, value in (halves | zeros).items() if n in ordinary.arrays}
+        filled = {
+            n: np.full_like(ordinary.arrays[n], value) for n, value in (halves | zeros).items() if n in ordinary.arrays
+        }
         yield replace(ordinary, arrays=ordinary.arrays | filled)
 
     def test(self, subject: Subject, case: Case) -> Breach | None:
@@ -147,7 +149,7 @@ class PullsToReference(_OfGradients):
         shown = {f"{name} = log 0.75": likelier, f"{name} = log 0.25": rarer}
         pull, slack = slopes[1] - slopes[0], subject.limits.negligible * np.abs(slopes).max()
         # A surrogate's value may be anything. One whose gradient is the value's own slope estimates the KL itself.
-        is_estimate = is_named(interface, "kl") and bool(interface.outputs) or abs(pull) <= slack
+        is_estimate = (is_named(interface, "kl") and bool(interface.outputs)) or abs(pull) <= slack
         is_negative = values.mean() < -subject.limits.negligible * np.abs(values).max()
         if pull < -slack or (is_negative and slopes.any() and (is_estimate or (slopes < -slack).all())):
             message = "On average, its KL term is lowest away from the reference"
@@ -173,7 +175,9 @@ class PrefersChosen(_OfGradients):
     def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
         """With no margin yet, every preference loss wants more of one."""
         fields = [field for field in interface.present(ordinary) if field.role in LOGPROBS]
-        yield replace(ordinary, arrays=ordinary.arrays | {f.name: np.full_like(ordinary.arrays[f.name], -1) for f in fields})
+        yield replace(
+            ordinary, arrays=ordinary.arrays | {f.name: np.full_like(ordinary.arrays[f.name], -1) for f in fields}
+        )
 
     def test(self, subject: Subject, case: Case) -> Breach | None:
         interface = subject.interface
@@ -186,7 +190,9 @@ class PrefersChosen(_OfGradients):
         if slopes["chosen"] < slopes["rejected"]:
             return None
         message = "Its gradient favours the rejected answer over the chosen one"
-        return Breach(message, "It would learn the opposite preference", "Check the margin's sign", "", {"yours": observed})
+        return Breach(
+            message, "It would learn the opposite preference", "Check the margin's sign", "", {"yours": observed}
+        )
 
 
 class PullsToReturns(_OfGradients):

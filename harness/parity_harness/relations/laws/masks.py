@@ -21,7 +21,7 @@ _PREDICT_THE_NEXT = ("logits", "ref_logits", "hidden")
 _OVERFLOWING = -100.0
 # A dropped token leaves the result far below this, and one that counts puts it near exp(100).
 _MODERATE = 1e6
-_NAN_HARM = "One such token makes the whole step's gradient NaN, and the step is lost or the weights are"
+_NAN_HARM = "One such token makes the whole step's gradient NaN"
 _NAN_REMEDY = "Replace such inputs with torch.where before any exp or product: multiplying by the mask gives 0 * inf"
 
 
@@ -143,7 +143,9 @@ class DroppedOverflow(Law):
         subject.results(_with_first(case, name, case.arrays[new].flat[0]), call=SUMMED)
         # The first token alone, since a row may have only one advantage.
         alone = interface.take(case, "token", np.arange(1))
-        alone = replace(interface.take(alone, "row", np.arange(1)) if "row" in interface.axes else alone, dtype="float64")
+        alone = replace(
+            interface.take(alone, "row", np.arange(1)) if "row" in interface.axes else alone, dtype="float64"
+        )
         doubled = alone.with_array(advantage, 2 * alone.arrays[advantage])
         wide, single, double = subject.observe(replace(case, dtype="float64"), alone, doubled, call=SUMMED)
         if narrow.value is None or wide.trouble or single.trouble or np.abs(wide.value) > _MODERATE:  # type: ignore[arg-type]
@@ -168,7 +170,9 @@ class Padding(_OfMasks):
         if not parts:
             return None
         length = interface.shape(case)[-1]
-        if not interface.outputs and not subject.differing(case, plain, _scaled(padded, (length + 1) / length)) - {"value"}:
+        if not interface.outputs and not subject.differing(case, plain, _scaled(padded, (length + 1) / length)) - {
+            "value"
+        }:
             harm = "A step's size would depend on its padding, unless every batch has one width"
             remedy = "Divide by the mask's sum, or by a constant"
             return Breach("It divides by the padded width", harm, remedy, "width", is_warning=True)

@@ -82,7 +82,9 @@ class DeadOption(Law):
         if option.kind in ("choice", "bool"):
             return list(option.choices or (False, True))
         numbers = {*_NUMBERS.get(option.kind, ()), option.default, option.ge, option.le}
-        return sorted(value for value in numbers if value is not None and option.kind != "other" and not option.problem(value))
+        return sorted(
+            value for value in numbers if value is not None and option.kind != "other" and not option.problem(value)
+        )
 
     def _bases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
         """Yield batches of every kind, under settings that take each choice in turn and draw the rest."""

@@ -150,7 +150,9 @@ class Split(Law):
             return False
         factor = 1 / len(cut.parts) if self.over == "ranks" else 1.0
         options = [[factor] * len(cut.parts)]
-        options += [weights for total, weights in self._shares(interface, alike, cut).items() if not self._is_given(total)]
+        options += [
+            weights for total, weights in self._shares(interface, alike, cut).items() if not self._is_given(total)
+        ]
         return all("gradient" in subject.differing(alike, cut.whole, cut.joined(weights)) for weights in options)
 
     def _breach(self, interface: Interface, cut: _Cut, factor: float) -> Breach:
@@ -174,7 +176,9 @@ def _warning(weighting: str | None, over: str) -> Breach:
     harm = f"A plain mean over {over} would weight tokens by the part that they fall in"
     if weighting is None:
         message = "It divides by a quantity of its own micro-batch, and is given no totals"
-        remedy = "Its caller must weight each micro-batch by its share of that divisor, which is neither tokens nor rows"
+        remedy = (
+            "Its caller must weight each micro-batch by its share of that divisor, which is neither tokens nor rows"
+        )
         return Breach(message, harm, remedy, "divisor", is_warning=True)
     units = {"tokens": "tokens", "sequences": "rows"}[weighting]
     message = f"It averages over its own micro-batch's {units}, and is not given the step's count of them"

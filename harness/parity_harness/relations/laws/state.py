@@ -74,10 +74,10 @@ class AfterEarlierCalls(Law):
 
     def test(self, subject: Subject, case: Case) -> Breach | None:
         interface = subject.interface
-        floats = [option for option in interface.options if option.kind == "float"]
-        halved = {option: (interface.values(case).get(option.name) or 0.0) / 2 for option in floats}
-        other = _times(interface, case, 1.5)
-        other = other.with_options({o.name: value for o, value in halved.items() if value and not o.problem(value)})
+        values, other = interface.values(case), _times(interface, case, 1.5)
+        for option in interface.options:
+            if option.kind == "float" and values.get(option.name) and not option.problem(values[option.name] / 2):
+                other = other.with_options({option.name: values[option.name] / 2})
         other = replace(other, totals=Totals(1000, 100, ranks=4))
         with subject.fresh() as first, subject.fresh() as second:
             (alone,) = first.results(case)

@@ -68,6 +68,7 @@ class TrainerReading(Reading):
 class TrlTrainer(StepConvention):
     project = TRL
     # The class and its config are `GRPOTrainer` and `GRPOConfig`, in `grpo_trainer.py`.
+    cuts_equal_rows = True
     algorithm: ClassVar[str]
     known: ClassVar[Known]
 
