@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from support import ROOT
 from support.checks import command
 
@@ -31,6 +33,7 @@ def test_one_failure_fails_the_whole():
     assert command("check", "--only", "good").code == 0
 
 
+@pytest.mark.slow
 def test_a_check_that_ends_its_process_leaves_the_others_standing():
     Path("dies.py").write_text("import os\ndef loss(inputs): os._exit(0)")
     project(dies="dies:loss", good=GOOD)

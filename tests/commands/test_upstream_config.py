@@ -124,6 +124,7 @@ def upstream(tmp_path):
     return upstreams.prime_rl(tmp_path / "upstream")
 
 
+@pytest.mark.slow
 def test_a_change_to_the_config_alone_is_a_mismatch(upstream):
     upstream.set_default("dppo_mask_low", 0.1)
     assert "dppo_mask_low" in assert_code(check(*live(upstream)), 1).stdout

@@ -250,6 +250,7 @@ def test_a_bad_source_never_falls_back_to_the_recording(upstream, args, words):
     assert_error(check(*args), words)
 
 
+@pytest.mark.slow
 def test_only_a_git_source_needs_git(upstream, tmp_path):
     env = {"PATH": tmp_path / "empty"}
     assert_error(parity("check", *live(upstream), env=env), "git was not found", "--upstream-path")

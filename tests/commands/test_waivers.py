@@ -25,6 +25,7 @@ def waiver(quantity, bounds):
     return f'[[tool.parity.waivers]]\nquantity = "{quantity}"\n{bounds}\nreason = "On purpose"\n'
 
 
+@pytest.mark.slow
 def test_the_documented_waivers_cover_a_clamp_and_show_in_every_report(source):
     reports = {"--junit": "out.xml", "--markdown": "out.md", "--html": "out.html"}
     run = check("log_ratio_clamped", DOCUMENTED, *source, *(word for pair in reports.items() for word in pair))
@@ -41,15 +42,18 @@ def test_a_range_that_is_too_narrow_fails(source):
     assert check("log_ratio_clamped", DOCUMENTED.replace("min = 20", "min = 40"), *source).code == 1
 
 
+@pytest.mark.slow
 def test_another_fault_is_still_found(source):
     assert check("kl_detached", DOCUMENTED, *source).code == 1
 
 
+@pytest.mark.slow
 def test_no_waiver_excuses_an_edit():
     run = check("scales_advantages_in_place", waiver("advantages", "min = -1e30"))
     assert run.code == 1 and "changes its input advantages" in run.stdout
 
 
+@pytest.mark.slow
 def test_an_option_can_be_waived(source):
     sides = waiver("adv_tau", "max = 0.9999999") + waiver("adv_tau", "min = 1.0000001")
     run = check("adv_tau_ignored", sides, *source)

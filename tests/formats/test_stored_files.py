@@ -46,6 +46,7 @@ def test_a_recording_stands_in_for_its_upstream(upstream):
     assert run.json["cases"]["run"] + sum(run.json["cases"]["set_aside"].values()) == made.json["cases"]["run"]
 
 
+@pytest.mark.slow
 def test_a_recording_of_a_folder_knows_its_target_and_has_no_commit(upstream):
     args = ("--upstream-path", upstream.path, "--target", "prime-rl:ce", "--seeds", 1, "--output", "ce.parity")
     assert_code(command("record", *args), 0)

@@ -43,6 +43,7 @@ def install(spec):
     return packages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "git"])
 def test_an_installed_copy_is_whole_and_passes(kind, source, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)

@@ -153,7 +153,8 @@ def test_a_rewrite_of_verl_passes(verl, name):
 
 @pytest.mark.parametrize(("file", "name", "label"), listed(DESCRIBED_VERL, "FAULTY"))
 def test_a_subtle_fault_against_verl_is_found(verl, file, name, label):
-    assert_found(spec(file, name), target=label[0], upstream_path=verl)
+    cause = "edit" if name == "cispo_reuse_activation" else None
+    assert_found(spec(file, name), cause, target=label[0], upstream_path=verl)
 
 
 @pytest.mark.parametrize(("file", "name", "label"), listed(DESCRIBED_VERL, "CORRECT"))
