@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from support import parity, upstreams
+from support import upstreams
+from support.checks import command
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def upstream(tmp_path, monkeypatch):
 
 
 def diff(*args):
-    return parity("diff", *args, "--seeds", 1)
+    return command("diff", *args, "--seeds", 1)
 
 
 def changes(run):

@@ -8,7 +8,8 @@ import pytest
 from parity_cli.drift.states import Span, stretches
 from parity_cli.upstream import open_repository
 from parity_harness.trainers import project_of
-from support import parity, upstreams
+from support import upstreams
+from support.checks import command
 
 ADAPTER = "composer_loss:loss_fn"
 TARGET = "prime-rl:default"
@@ -21,8 +22,8 @@ def upstream(tmp_path, monkeypatch):
     return made
 
 
-def history(*args, **kwargs):
-    return parity("history", *args, "--seeds", 1, **kwargs)
+def history(*args):
+    return command("history", *args, "--seeds", 1)
 
 
 def commits(run, section="changes"):
@@ -101,11 +102,12 @@ def test_comments_make_no_state_and_a_shadowing_file_does(upstream):
 
 
 @pytest.mark.slow
-def test_a_subject_stays_text(upstream):
+def test_a_subject_stays_text(upstream, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
     subject = "::error::<b>a</b> | [red]x \x1b[31m\rRESULT: FAIL"
     upstream.change_formula(subject)
     reports = ("--junit", "out.xml", "--markdown", "out.md", "--html", "out.html")
-    run = history("v0.8.0..main", *reports, env={"GITHUB_ACTIONS": "true"})
+    run = history("v0.8.0..main", *reports)
     assert run.json["changes"][0]["subject"].startswith("::error::<b>a</b> | [red]x")
     assert "\x1b" not in run.stdout and "[red]x" in run.stdout
     assert [line for line in run.stdout.splitlines() if line.lstrip().startswith(("::", "RESULT"))] == ["RESULT: PASS"]

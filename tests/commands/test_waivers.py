@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, parity, upstreams
+from support import ROOT, upstreams
+from support.checks import command
 
 ADAPTERS = ROOT / "tests/adapters/open_set.py"
 DOCUMENTED = re.search(r"(?s)```toml\n(.*?)```", (ROOT / "docs/waivers.md").read_text())[1]
@@ -18,7 +19,7 @@ def source(request, tmp_path):
 
 def check(adapter, waivers, *args):
     Path("pyproject.toml").write_text(waivers)
-    return parity("check", "--adapter", f"{ADAPTERS}:{adapter}", "--seeds", 2, *args)
+    return command("check", "--adapter", f"{ADAPTERS}:{adapter}", "--seeds", 2, *args)
 
 
 def waiver(quantity, bounds):
@@ -62,7 +63,7 @@ def test_an_option_can_be_waived(source):
 
 def test_a_waiver_that_covers_nothing_warns():
     Path("pyproject.toml").write_text(waiver("log_ratio", "min = 5"))
-    run = parity("check", "--seeds", 1, "--strict")
+    run = command("check", "--seeds", 1, "--strict")
     assert (run.code, run.json["findings"]) == (1, [])
     assert "log_ratio >= 5 no longer matches" in run.json["warnings"][0]["message"]
 

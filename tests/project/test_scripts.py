@@ -128,11 +128,16 @@ def test_cold_runs_at_once_share_one_install(checkout):
     assert checkout.calls() == COLD
 
 
-def test_the_test_script_runs_everything_unless_given_a_path(checkout):
-    start = ["pytest", "-c", str(checkout.root / "pyproject.toml"), "-n", "2"]
+def test_the_test_script_runs_the_quick_tests_unless_given_a_path(checkout):
+    start = ["pytest", "-c", str(checkout.root / "pyproject.toml"), "-n", "2", "-m", "not slow"]
     assert checkout.run("test", "-x").stdout.splitlines()[2:] == [*start, str(checkout.root / "tests"), "-x"]
     Path("test_one.py").touch()
     assert checkout.run("test", "test_one.py::test_a").stdout.splitlines()[2:] == [*start, "test_one.py::test_a"]
+
+
+def test_the_test_script_adds_the_slow_tests_on_request(checkout):
+    words = checkout.run("test", "-x", "--all", "-k", "a or b").stdout.splitlines()
+    assert words[words.index("-m") :] == ["-m", "", str(checkout.root / "tests"), "-x", "-k", "a or b"]
 
 
 def test_verify_parity_checks_head_in_the_work_folder(checkout):
