@@ -6,12 +6,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from parity_cli.api import Result, assert_parity, check, vet
+    from parity_cli.api import Result, assert_parity, check, port, vet
     from parity_cli.contract import load_contract
     from parity_harness.contract import Cell, Contract
     from parity_stubs.errors import ParityError
 
-__all__ = ["Cell", "Contract", "ParityError", "Result", "assert_parity", "check", "load_contract", "vet"]
+__all__ = ["Cell", "Contract", "ParityError", "Result", "assert_parity", "check", "load_contract", "port", "vet"]
 
 _HOMES = {
     "parity_stubs.errors": {"ParityError"},

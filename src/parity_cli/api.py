@@ -14,7 +14,7 @@ from parity_cli.checking.run import as_vets, run_checks
 from parity_cli.notices import with_notices
 from parity_cli.reports import json, terminal
 from parity_cli.reports.model import Report
-from parity_cli.settings import load_settings
+from parity_cli.settings import from_flags, load_settings
 from parity_stubs.errors import ParityError
 
 
@@ -44,6 +44,18 @@ def vet(adapter: str | Callable[..., Any] | None = None, **settings: Any) -> Res
     return _run("vet", adapter, settings)
 
 
+def port(source: str, destination: str, **settings: Any) -> Result:
+    """Run `parity port` from one TARGET@SOURCE to another. `set` holds the first one's options.
+
+    `data["settings"]` of the result holds the second one's.
+    """
+    from parity_cli.porting.run import run_port
+
+    given = {name: _plain(value) for name, value in settings.items()}
+    is_verbose = given.pop("verbose", False)
+    return _result(with_notices(lambda: run_port(source, destination, from_flags(given))), is_verbose)
+
+
 def _run(command: str, adapter: str | Callable[..., Any] | None, settings: dict[str, Any]) -> Result:
     if "parity_harness.sides.server" in sys.modules:  # each worker would start another, without end
         raise ParityError(
@@ -60,7 +72,10 @@ def _run(command: str, adapter: str | Callable[..., Any] | None, settings: dict[
         checks = load_settings(given | specs, only)
         return run_checks(as_vets(checks, specs) if command == "vet" else checks, repo, command=command)
 
-    report = with_notices(run)
+    return _result(with_notices(run), is_verbose)
+
+
+def _result(report: Report, is_verbose: bool) -> Result:
     if report.error is not None:
         raise ParityError(report.error)
     text = io.StringIO()

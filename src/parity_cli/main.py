@@ -19,6 +19,7 @@ COMMANDS = {
     "record": "Save upstream's answers for checks with no network.",
     "diff": "Compare two upstream revisions.",
     "history": "List the commits at which upstream's behaviour changed.",
+    "port": "Find the settings of one trainer that give another's gradient.",
     "targets": "List what an upstream revision offers to check.",
     "step": "Check that a training step's gradient does not depend on the split.",
     "logprobs": "Check the trainer's logprobs against the sampler's.",

@@ -8,6 +8,10 @@ class ParityError(Exception):
     """Nothing can be said (exit 2). The message gives what was expected, what came, and what to do."""
 
 
+class Absent(ParityError):
+    """A revision has no such function at all."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest known name, or else lists them all."""
     names = sorted(known)

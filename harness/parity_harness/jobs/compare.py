@@ -32,7 +32,7 @@ _PLACES_SHOWN = 3
 class Check:
     """One sweep of a pair, and what is made of it."""
 
-    def __init__(self, pair: Pair) -> None:
+    def __init__(self, pair: Pair, *, with_invariances: bool = True) -> None:
         self.pair = pair
         self.tally = pair.new_tally()
         self.steering: Steering | None = None
@@ -45,19 +45,35 @@ class Check:
             self.pair = replace(pair, comparison=comparison)
         elif isinstance(comparison.reference, ForkedSide):
             self.steering = Steering(pair.plan, comparison.rules, comparison.reference, comparison.candidate)
-        self.sweeper = Sweeper(comparison, self.tally, invariances)
+        self.sweeper = Sweeper(comparison, self.tally, invariances if with_invariances else ())
 
     def drawn_cases(self) -> Iterator[Case]:
         return iter(self.playback.side.answers) if self.playback else self.pair.plan.cases()
 
     def sweep(self, worker: Worker, *, stop_at_failure: bool = False) -> None:
         steered = self.steering.cases() if self.steering else ()
+        cases: Iterator[Case] = itertools.chain(self.drawn_cases(), steered)
+        if self.pair.sides.sweep.gradient_only and self.steering:
+            cases = self._with_ordinary_parts(cases)
         done = 0
-        for size in self.sweeper.run(itertools.chain(self.drawn_cases(), steered)):
+        for size in self.sweeper.run(cases):
             done += size
             worker.show(f"Checked {done:,} cases")
             if stop_at_failure and self.tally.failures:
                 return
+
+    def gradient_failures(self) -> list[Outcome]:
+        """Return the failures that --gradient-only does not let pass."""
+        return list(filter(self._changes_training, self.tally.failures))
+
+    def _with_ordinary_parts(self, cases: Iterator[Case]) -> Iterator[Case]:
+        """One extreme token must not excuse a batch. A fault at one length, or by one threshold, shows in no other."""
+        for case in cases:
+            yield case
+            if case.regime in ("steered", "long", "batch") and (
+                part := self.pair.comparison.problem.ordinary_part(case)
+            ):
+                yield part
 
     def result(self, *, explain: bool = True) -> Compared:
         pair, tally = self.pair, self.tally
@@ -99,9 +115,7 @@ class Check:
 
     def _unexplained(self) -> list[Finding]:
         sides = self.pair.sides
-        failures = [
-            item for item in self.tally.failures if not sides.sweep.gradient_only or self._changes_training(item)
-        ]
+        failures = self.gradient_failures() if sides.sweep.gradient_only else self.tally.failures
         return [
             Finding(wording.judgment(failure), wording.message(failure, self.pair.pairing.shared, sides.names))
             for failure in failures[:1]

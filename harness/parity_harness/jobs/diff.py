@@ -14,8 +14,11 @@ from parity_harness.judge.outcome import Outcome
 from parity_harness.judge.tally import Tally
 from parity_harness.model.case import Case
 from parity_harness.model.function import Function
+from parity_harness.model.gaps import GapKind
+from parity_harness.model.interface import Interface
 from parity_harness.model.request import Names
 from parity_harness.model.result import Diffed, Finding
+from parity_harness.problems.drawing import required_options
 from parity_harness.search.steering import Steering
 from parity_harness.search.sweep import Sweeper
 from parity_harness.sides.base import Worker
@@ -25,23 +28,28 @@ from parity_stubs.errors import ParityError
 # A change that has shown this often needs no more cases to explain it.
 _ENOUGH_FAILURES = 40
 _BREAKS = ("raises", "not_finite")
+_REFERENCE_BREAKS: tuple[GapKind, ...] = ("reference_raises", "reference_not_finite")
 
 
-def diff(worker: Worker, sides: Sides, *, stop_early: bool = False, among_many: bool = False) -> Diffed:
+def diff(
+    worker: Worker, sides: Sides, *, stop_early: bool = False, among_many: bool = False, only: Sequence[Case] = ()
+) -> Diffed:
     """With `stop_early`, the sweep ends once a finite difference is beyond doubt.
 
     `among_many` targets, the user's options and roles are meant for the others too, and every finding is explained.
+    `only` are the cases to run, if these two can take them.
     """
     with open_pair(worker, sides) as pair:
         if not among_many:
             refuse_unknown(pair)
-        forward, unlike = _sweep(worker, pair, stop_early)
+        forward, unlike = _sweep(worker, pair, stop_early, only)
         # The second is now held to the first. What the first cannot answer, or does alone, shows the other way round.
         turned = _turned(pair)
         backward = turned.new_tally()
         list(Sweeper(turned.comparison, backward).run(unlike))
         for tally in (forward, backward):
             tally.failures = [failure for failure in tally.failures if not _is_hazard(failure)]
+        mended = tuple(failure.case for failure in backward.failures if failure.judgment.kind in _BREAKS)
         own = pair.pairing.reference.own.options, pair.pairing.candidate.own.options
         # In a list of changes, other options or defaults say more than the search for a cause, and cost nothing.
         explain = among_many or not stop_early or own[0] == own[1]
@@ -55,6 +63,7 @@ def diff(worker: Worker, sides: Sides, *, stop_early: bool = False, among_many: 
         errors = [gap.message for gap in gaps if gap.severity == "error"]
         if errors and not findings:
             raise ParityError(errors[0])
+        _count_failures(backward, forward)
         result = pair.result(forward)
         forms = next((outcome for note, outcome in forward.notes.values() if note.subject == "form"), None)
         return Diffed(
@@ -65,11 +74,11 @@ def diff(worker: Worker, sides: Sides, *, stop_early: bool = False, among_many: 
             hazards_changed=tuple(_changed_hazards(forward.probes)),
             forms=(forms.expectation.observation.form, forms.observed.form) if forms else None,
             breaks=any(failure.judgment.kind in _BREAKS for failure in forward.failures),
-            mends=any(failure.judgment.kind in _BREAKS for failure in backward.failures),
+            mended=mended,
         )
 
 
-def _sweep(worker: Worker, pair: Pair, stop_early: bool) -> tuple[Tally, list[Case]]:
+def _sweep(worker: Worker, pair: Pair, stop_early: bool, only: Sequence[Case]) -> tuple[Tally, list[Case]]:
     """Return the score, and the cases on which the two neither gave the same bits nor plainly differed."""
     comparison, reference = pair.comparison, pair.comparison.reference
     assert isinstance(reference, ForkedSide)
@@ -82,15 +91,25 @@ def _sweep(worker: Worker, pair: Pair, stop_early: bool) -> tuple[Tally, list[Ca
 
     steered = Steering(pair.plan, comparison.rules, reference, comparison.candidate).cases()
     cases = itertools.takewhile(is_open, itertools.chain(pair.plan.cases(), steered))
+    fitting = [case for case in (_fitted(case, pair.pairing.shared) for case in only) if case]
     sweeper = Sweeper(
         comparison, tally, start_reference=lambda batch: reference.start_observing([(c, None) for c in batch])
     )
     done = 0
-    for size in sweeper.run(cases):
+    for size in sweeper.run(fitting or cases):
         done += size
         if not stop_early:
             worker.show(f"Compared {done:,} cases")
     return tally, tally.unlike
+
+
+def _fitted(case: Case, shared: Interface) -> Case | None:
+    """Return a case of another pair with only what this one takes, or None if it lacks something."""
+    needed = {item.name for item in shared.fields if not item.optional} | required_options(shared.options).keys()
+    options = {option.name: case.options[option.name] for option in shared.options if option.name in case.options}
+    is_allowed = not any(option.problem(options[option.name]) for option in shared.options if option.name in options)
+    arrays = {item.name: case.arrays[item.name] for item in shared.present(case)}
+    return replace(case, arrays=arrays, options=options) if is_allowed and needed <= {*arrays, *options} else None
 
 
 @dataclass
@@ -123,27 +142,42 @@ def _turned(pair: Pair) -> Pair:
     )
 
 
+def _count_failures(backward: Tally, forward: Tally) -> None:
+    """Add to the first pass's score what failed only in the second: a match no more, or a case that was set aside."""
+    for regime, count in backward.regimes.items():
+        failed = 0 if regime == "hazards" else count.run - count.matched
+        was_set_aside = min(failed, sum(forward.set_aside[regime][kind] for kind in _REFERENCE_BREAKS))
+        if failed:
+            forward.regimes[regime].run += was_set_aside
+            forward.regimes[regime].matched -= failed - was_set_aside
+
+
 def _is_hazard(failure: Outcome) -> bool:
     return bool(failure.case.probe) and failure.judgment.kind in _BREAKS
 
 
 def _findings(pair: Pair, tally: Tally, explain: bool) -> list[Finding]:
-    explained = pair.explainer(tally).findings() if explain and tally.failures else []
-    if explained:
-        return explained
-    by_group = {failure.judgment.kind in _BREAKS: failure for failure in reversed(tally.failures)}
-    return [
-        Finding(
-            wording.judgment(item), wording.message(item, pair.pairing.shared, pair.sides.names), item.judgment.kind
-        )
-        for item in by_group.values()
+    """A finite difference and a NaN are explained apart, so that a cause which both share hides neither."""
+    finite = [failure for failure in tally.failures if failure.judgment.kind not in _BREAKS]
+    # Another formula also overflows in other places. That is no finding of its own, unless it does so in float64.
+    breaks = [
+        failure
+        for failure in tally.failures
+        if failure.judgment.kind in _BREAKS and (not finite or failure.case.dtype == "float64")
     ]
+    findings = []
+    for failures in filter(None, (finite, breaks)):
+        explained = pair.explainer(replace(tally, failures=failures)).findings() if explain else []
+        first = failures[0]
+        message = wording.message(first, pair.pairing.shared, pair.sides.names)
+        findings += explained or [Finding(wording.judgment(first), message, first.judgment.kind)]
+    return findings
 
 
 def _in_order(finding: Finding) -> Finding:
     """Put the first revision's numbers first, for a finding that was made the other way round."""
     example = finding.example
-    turned = example and replace(example, expected=example.observed, observed=example.expected)
+    turned = example and replace(example, expected=example.observed, observed=example.expected, is_turned=True)
     return replace(finding, example=turned, cases=None)
 
 

@@ -152,20 +152,32 @@ def _also_taking(side: Interface, other: Interface) -> Interface:
     return replace(side, options=(*side.options, *added))
 
 
-def _paired(sides: Sides, reference: Side, candidate: ForkedSide, theirs: Description, ours: Description) -> Pair:
-    sweep, convention = sides.sweep, convention_of(theirs.interface)
-    pairing = _mapper(sides, theirs.interface, ours.interface).pair()
-    problem = problem_of(pairing.shared)
+def bound_pair(sides: Sides, pairing: Pairing, reference: Side, candidate: ForkedSide) -> Pair:
+    """Bind both sides as `pairing` says, for a sweep of the problem's own cases."""
+    sweep, problem = sides.sweep, problem_of(pairing.shared)
     refuse_unknown(sweep.waivers, problem)
     machine = candidate.machine()
     candidate.bind(pairing.candidate)
     if isinstance(reference, ForkedSide):
         reference.bind(pairing.reference)
     rules = Rules.of(sweep.contract, problem.op_class, sweep.dtypes, machine.architecture)
-    comparison = Comparison(problem, rules, sweep.contract.gaps, reference, candidate, theirs.interface, sweep.waivers)
-    batch = sweep.read_batch(pairing.shared) if sweep.read_batch else Batch()
+    takes = pairing.reference.own
+    comparison = Comparison(problem, rules, sweep.contract.gaps, reference, candidate, takes, sweep.waivers)
+    plan = Plan(problem, rules.dtypes, sweep.seeds, pairing.fixed)
+    return Pair(sides, pairing, comparison, plan, machine, (), pairing.gaps)
+
+
+def _paired(sides: Sides, reference: Side, candidate: ForkedSide, theirs: Description, ours: Description) -> Pair:
+    pair = bound_pair(sides, _mapper(sides, theirs.interface, ours.interface).pair(), reference, candidate)
+    shared, convention = pair.pairing.shared, convention_of(theirs.interface)
+    batch = sides.sweep.read_batch(shared) if sides.sweep.read_batch else Batch()
     is_one_trainer = ours.interface.convention == convention.name
-    own_cases = list(convention.own_cases(pairing.shared, rules.dtypes)) if is_one_trainer else []
-    plan = Plan(problem, rules.dtypes, sweep.seeds, pairing.fixed, [*own_cases, *batch.cases])
-    gaps = (*pairing.gaps, *ours.gaps, *batch.gaps)
-    return Pair(sides, pairing, comparison, plan, machine, ours.notes, gaps, ours.held)
+    own_cases = list(convention.own_cases(shared, pair.plan.dtypes)) if is_one_trainer else []
+    return replace(
+        pair,
+        comparison=replace(pair.comparison, reference_takes=theirs.interface),
+        plan=replace(pair.plan, extra=[*own_cases, *batch.cases]),
+        notes=ours.notes,
+        gaps=(*pair.gaps, *ours.gaps, *batch.gaps),
+        held=ours.held,
+    )

@@ -35,6 +35,8 @@ class Comparison:
     candidate: ForkedSide
     reference_takes: Interface
     waivers: tuple[Waiver, ...] = ()
+    # Whether every float64 case is held only to the rounding of float32.
+    as_float32: bool = False
     # Answers that are dear to get, by the question and by the path that a case takes through the code.
     known: dict[tuple[Any, ...], Any] = field(default_factory=dict, repr=False)
 
@@ -54,6 +56,8 @@ class Comparison:
     def judged(self, outcome: Outcome) -> Outcome:
         """Judge what is at hand. A failure stands only once `decide` has confirmed it."""
         case = outcome.case
+        if self.as_float32 and case.dtype == "float64":
+            outcome = replace(outcome, as_float32=True)
         in_own_dtype = not outcome.invariance and (case.probe or self.rules.is_bitwise(case.dtype))
         precise = outcome.expectation.observation
         reference = self.reference.observe(case) if in_own_dtype else precise

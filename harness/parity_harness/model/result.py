@@ -29,12 +29,16 @@ class Cause:
 
 @dataclass(frozen=True)
 class Example:
-    """A finding's smallest case. For an invariance, `expected` is the candidate's own plain call."""
+    """A finding's smallest case. For an invariance, `expected` is the candidate's own plain call.
+
+    `is_turned` means that `expected` was held to `observed`, as a diff does in its second pass.
+    """
 
     case: Case
     relation: str | None
     expected: Observation
     observed: Observation
+    is_turned: bool = False
 
 
 @dataclass(frozen=True)
@@ -146,7 +150,7 @@ class Inconclusive(ParityError):
 class Diffed:
     """`forms` are the two sides' ways of wrapping a result, if they differ.
 
-    `breaks` is true if the second raises or gives NaN where the first does not, and `mends` for the reverse.
+    `breaks` is true if the second raises or gives NaN where the first does not. `mended` are cases of the reverse.
     """
 
     compared: Compared
@@ -156,7 +160,21 @@ class Diffed:
     hazards_changed: tuple[str, ...] = ()
     forms: tuple[str, str] | None = None
     breaks: bool = False
-    mends: bool = False
+    mended: tuple[Case, ...] = ()
+
+
+@dataclass(frozen=True)
+class Ported:
+    """`given` are the source's settings. Of the destination's, `kept` are those that matter and keep their defaults.
+
+    `relative_error` is that of the gradient, in norm, on one ordinary batch.
+    """
+
+    compared: Compared
+    given: dict[str, Any]
+    changed: dict[str, Any]
+    kept: dict[str, Any]
+    relative_error: float
 
 
 @dataclass(frozen=True)

@@ -104,10 +104,30 @@ class Problem(ABC):
         return bool(
             not case.probe
             and self.interface.tokens(case) > 0
-            and np.all(np.abs(found.get("log_ratio", 0.0)) <= ORDINARY_LOG_RATIO)
+            and not self._is_extreme(case).any()
             and np.all(found.get("active_tokens", 1) > 0)
             and np.all(found.get("group_size", 2) > 1)
         )
+
+    def ordinary_part(self, case: Case) -> Case | None:
+        """Return an unusual batch without its empty rows and its extreme tokens. None if nothing ordinary is left."""
+        interface = self.interface
+        if case.probe or not interface.tokens(case) or self.is_ordinary(case):
+            return None
+        if "row" in interface.axes:
+            case = interface.take(case, "row", np.flatnonzero(interface.active(case).any(-1)))
+        rest = interface.without_tokens(case, self._is_extreme(case))
+        return rest if rest and self.is_ordinary(rest) else None
+
+    def _is_extreme(self, case: Case) -> Array:
+        """Return the tokens at which the first logprobs are far from the old ones, the sampler's or a teacher's."""
+        extreme = np.zeros(self.interface.shape(case), bool)
+        if self.interface.ratio and (first := self.interface.ratio[0]).name in case.arrays:
+            for field in self.interface.present(case):
+                if field.role in LOGPROBS and (field.axes, field.answer) == (first.axes, first.answer):
+                    near = np.abs(case.arrays[field.name] - case.arrays[first.name]) <= ORDINARY_LOG_RATIO
+                    extreme |= ~(near if "token" in field.axes else near[:, None])
+        return extreme
 
     def is_valid(self, columns: Mapping[str, Array]) -> Array:
         """Return which of some tokens could occur."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from parity_harness.model.case import Case, Totals
+from parity_harness.model.interface import Interface
 from parity_harness.problems.base import Problem
 from parity_harness.problems.drawing import Rng, draw_totals, generator
 
@@ -76,22 +77,23 @@ class Plan:
             if name not in case.options or case.options[name] not in values:
                 number = zlib.crc32(repr((name, case.regime, case.seed, case.size, case.scale)).encode())
                 changes[name] = values[number % len(values)]
-        changes |= self._needed(case.options | changes)
+        changes |= needed_changes(self.problem.interface, case.options | changes, self.fixed)
         return case.with_options(changes) if changes else case
 
-    def _needed(self, drawn: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the changes without which the trainer would refuse these options. What the user fixed prevails."""
-        interface, changes = self.problem.interface, {}
-        names = {option.name for option in interface.options}
-        for option in sorted((item for item in interface.options if item.needs), key=lambda o: o.name in self.fixed):
-            for need in option.needs:
-                values = {**interface.defaults, **drawn, **changes}
-                value, other = values.get(option.name), values.get(need.option)
-                applies = value in need.when if need.when else value != option.default
-                if not applies or other == need.value or (other and type(need.value) in (int, float)):
-                    continue
-                if need.option in names and need.option not in self.fixed:
-                    changes[need.option] = need.value
-                elif option.name not in self.fixed and need.option in values:
-                    changes[option.name] = option.default
-        return changes
+
+def needed_changes(interface: Interface, drawn: Mapping[str, Any], fixed: Collection[str]) -> dict[str, Any]:
+    """Return the changes without which the trainer would refuse these options. What is `fixed` prevails."""
+    changes: dict[str, Any] = {}
+    names = {option.name for option in interface.options}
+    for option in sorted((item for item in interface.options if item.needs), key=lambda o: o.name in fixed):
+        for need in option.needs:
+            values = {**interface.defaults, **drawn, **changes}
+            value, other = values.get(option.name), values.get(need.option)
+            applies = value in need.when if need.when else value != option.default
+            if not applies or other == need.value or (other and type(need.value) in (int, float)):
+                continue
+            if need.option in names and need.option not in fixed:
+                changes[need.option] = need.value
+            elif option.name not in fixed and need.option in values:
+                changes[option.name] = option.default
+    return changes

@@ -6,6 +6,7 @@ The command imports the conventions to read a trainer's source, so none of them 
 from __future__ import annotations
 
 import importlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -75,6 +76,10 @@ class Convention(ABC):
     unused_packages: ClassVar[tuple[str, ...]] = ()
     # Packages of which a side gets only what `replacements` names, wherever it imports them.
     faked_packages: ClassVar[tuple[str, ...]] = ()
+    # The path of the options in the trainer's command line, if that takes `path.option=value`.
+    config_path: ClassVar[str] = ""
+    # The option that chooses among its targets, by the last word of a target's name.
+    chosen_by: ClassVar[str] = ""
 
     def offers(self, tree: Tree) -> dict[str, Callable[[], Interface]]:
         """Return a reader for each target's name. It runs none of the source, and raises if it cannot be checked."""
@@ -95,6 +100,18 @@ class Convention(ABC):
     def own_cases(self, interface: Interface, dtypes: Sequence[str]) -> Iterator[Case]:
         """Yield cases that only this trainer has, for two sides that are both called its way."""
         return iter(())
+
+    def in_a_step(self, interface: Interface) -> Interface:
+        """Return the function as what it adds to a step's loss, for a trainer that averages outside it."""
+        return interface
+
+    def as_settings(self, interface: Interface, settings: Mapping[str, Any]) -> list[str]:
+        """Return lines to paste: overrides for the trainer's command line, or else keywords of Python."""
+        if not self.config_path:
+            return [f"{name}={value!r}".replace("=inf", '=float("inf")') for name, value in settings.items()]
+        chosen = {self.chosen_by: re.split("[:/]", interface.target)[-1]} if self.chosen_by else {}
+        values = {name: "null" if value is None else value for name, value in {**chosen, **settings}.items()}
+        return [f"{self.config_path}.{name}={value}" for name, value in values.items()]
 
     def replacements(self) -> dict[str, Any]:
         """Return, by dotted name, the objects that its modules get in place of their own."""

@@ -330,6 +330,18 @@ def refuse_unknown_options(given: Collection[str], sides: Sequence[Interface], w
         raise ParityError(f"{who} has an option {unknown[0]!r}. {suggest(unknown[0], known)}")
 
 
+def given_options(side: Interface, given: Mapping[str, Any], who: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return what the user set of a side's options, by their full names, and then the rest of `given`."""
+    options = {option.name: option for option in side.options}
+    spellings = _by_spelling(list(options))
+    found = {}
+    for name in (name for name in given if name in spellings):
+        found[spellings[name]], *more = _values(options[spellings[name]], given[name], who)
+        if more:
+            raise ParityError(f"Several values were given for {name}. Give one.")
+    return found, {name: value for name, value in given.items() if name not in spellings}
+
+
 def _values(option: Option, given: Any, who: str) -> tuple[Any, ...]:
     """Return the one value that the user gave, or each of a list."""
     if option.kind == "choice" and isinstance(given, str) and given not in option.choices:

@@ -72,6 +72,7 @@ _FAKED = ("from_parallel_logits_to_logprobs", "get_logprobs_from_vocab_parallel_
 class NemoClippedPg(StepConvention):
     name = "nemo-rl:clipped_pg"
     project = NEMO_RL
+    config_path = "loss_fn"
 
     def entry(self, tree: Tree) -> Module:
         return first_module(tree, NEMO_RL.module, "nemo_rl.algorithms.loss_functions")

@@ -8,10 +8,10 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from parity_harness.model.case import Case, Note
+from parity_harness.model.case import Case, Note, Totals
 from parity_harness.model.function import Description
 from parity_harness.model.gaps import Gap
-from parity_harness.model.interface import Field, Interface
+from parity_harness.model.interface import BATCH, Field, Interface
 from parity_harness.problems.drawing import generator
 from parity_harness.problems.losses import TokenLoss
 from parity_harness.trainers import names
@@ -118,6 +118,8 @@ class PrimeLoss(Convention):
         compute_loss = None if context.is_in_fork else find(f"{PRIME_RL.module}:compute_loss")
 
         def call(arguments: Arguments) -> Returned:
+            if interface.layout == "step":
+                return _over_tokens(one_sequence, arguments, interface.by_role["mask"].name)
             if not arguments.packed:
                 return one_sequence(arguments.inputs, arguments.options)
             parts = {name: values.split(arguments.packed) for name, values in arguments.inputs.items()}
@@ -128,6 +130,15 @@ class PrimeLoss(Convention):
             return _through_trainer(compute_loss, each, sequences)
 
         return call
+
+    def in_a_step(self, interface: Interface) -> Interface:
+        return replace(
+            interface,
+            fields=tuple(replace(field, axes=BATCH) for field in interface.fields),
+            totals=("tokens", "ranks"),
+            layout="step",
+            assumptions=("the trainer adds the sequences' losses, and divides by the step's tokens",),
+        )
 
     def own_cases(self, interface: Interface, dtypes: Sequence[str]) -> Iterator[Case]:
         for dtype in dtypes:
@@ -201,6 +212,13 @@ class _SequenceCall:
             return returned
         message = f"The adapter assigns to inputs.{rebound[0]}. A caller that uses `inputs` again would see the change."
         return replace(returned, notes=(*returned.notes, Note("other", "assignment", message)))
+
+
+def _over_tokens(one_sequence: _SequenceCall, arguments: Arguments, mask: str) -> Returned:
+    totals = arguments.totals or Totals(int(arguments.inputs[mask].sum()), len(arguments.inputs[mask]))
+    rows = (dict(zip(arguments.inputs, row, strict=True)) for row in zip(*arguments.inputs.values(), strict=True))
+    total = sum(one_sequence(inputs, arguments.options).value for inputs in rows)
+    return Returned(total * totals.ranks / max(totals.tokens, 1))
 
 
 def _annotated_record(callee: Callee, name: str) -> type | None:

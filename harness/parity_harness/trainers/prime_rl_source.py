@@ -9,7 +9,7 @@ from functools import lru_cache
 from parity_harness.model.function import Project
 from parity_harness.model.interface import BATCH, Field, Interface, Role
 from parity_stubs.config import ConfigClass, Place, find_bases, find_class, read_config, type_parts
-from parity_stubs.errors import ParityError
+from parity_stubs.errors import Absent, ParityError
 from parity_stubs.option import Option
 from parity_stubs.syntax import Module, find_module, resolve, tail
 from parity_stubs.tree import Tree
@@ -32,7 +32,7 @@ _ROLES: dict[str, Role] = {
 def find_function(tree: Tree, module: Module, name: str) -> tuple[Module, ast.FunctionDef]:
     found = resolve(tree, module, name)
     if found is None or not isinstance(found[1].node, ast.FunctionDef):
-        raise ParityError(f"its {module.source.path} has no function {name}. Choose a revision that has one.")
+        raise Absent(f"its {module.source.path} has no function {name}. Choose a revision that has one.")
     return found[0], found[1].node
 
 

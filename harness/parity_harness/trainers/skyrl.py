@@ -58,6 +58,8 @@ _ROWS_OF_A_PROMPT = 2
 class SkyRlLoss(StepConvention):
     name = "skyrl"
     project = SKYRL
+    config_path = "trainer.algorithm"
+    chosen_by = "policy_loss_type"
     faked_packages = ("loguru",)
     unused_packages = (*HEAVY_PACKAGES, "hydra", "omegaconf", "skyrl_gym")
 

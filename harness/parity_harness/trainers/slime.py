@@ -90,6 +90,11 @@ class SlimePolicy(StepConvention):
             "slime.utils.misc.load_function": lambda path: pydoc.locate(path) if isinstance(path, str) else path,
         }
 
+    def as_settings(self, interface: Interface, settings: Mapping[str, Any]) -> list[str]:
+        """Return flags. One that is a switch takes no value."""
+        flags = {f"--{name.replace('_', '-')}": value for name, value in settings.items()}
+        return [flag if value is True else f"{flag} {value}" for flag, value in flags.items()]
+
     def bind(self, loaded: Any, interface: Interface, context: Context) -> Call:
         import torch
 

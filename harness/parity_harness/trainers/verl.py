@@ -164,6 +164,8 @@ class _Verl(Convention):
 class VerlLoss(_Verl):
     name = "verl loss"
     uses_autocast = True
+    config_path = "actor_rollout_ref.actor"
+    chosen_by = "policy_loss.loss_mode"
     registry = "POLICY_LOSS_REGISTRY"
     family = Family(
         convention=name,

@@ -93,7 +93,7 @@ def example_rows(example: Example, interface: Interface) -> Iterator[tuple[str, 
     if expected.value is None or observed.value is None or observed.value.shape != expected.value.shape:
         return
     # A masked position that is not compared may differ, and must not be shown as if that were the fault.
-    ignored = problem_of(interface).ignored(example.case, expected.value)
+    ignored = None if example.is_turned else problem_of(interface).ignored(example.case, expected.value)
     shown = observed.value if ignored is None else np.where(ignored, expected.value, observed.value)
     for number, name in enumerate(outputs):
         yield from _differing(name, expected.value[number], shown[number])

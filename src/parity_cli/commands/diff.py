@@ -1,6 +1,7 @@
 """`parity diff`."""
 
 import shlex
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from parity_cli.checking.run import one_check
 from parity_cli.checking.sides import time_limit
 from parity_cli.drift.diff_report import diff_report
 from parity_cli.drift.ends import Ends, open_ends
-from parity_cli.drift.revisions import sides_of
+from parity_cli.drift.revisions import moved, sides_of
 from parity_cli.drift.survey import Survey
 from parity_cli.drift.survey_report import survey_report
 from parity_cli.reports.model import Facts, Report
@@ -60,14 +61,24 @@ def command(first: str, second: str | None, **given: Any) -> Report:
 
 
 def _one_target(worker: Worker, settings: Settings, ends: Ends) -> Report:
-    before, after = (_function(upstream, ends.target) for upstream in (ends.before, ends.after))
-    sides = sides_of(settings, before, after, ends.names)
+    sides = sides_of(settings, *_functions(ends), ends.names)
     worker.begin(time_limit(settings))
     return diff_report(diff(worker, sides), sides)
 
 
-def _function(upstream: Upstream, target: str) -> Function:
-    try:
-        return target_in(upstream, target)
-    except ParityError as error:
-        raise ParityError(f"Cannot check {target} at {upstream.origin.revision}: {error}") from None
+def _functions(ends: Ends) -> tuple[Function, Function]:
+    """Return the target at each end. One end may keep it in another file, if it lacks the usual one."""
+
+    def at(upstream: Upstream, other: Upstream) -> Function:
+        try:
+            return target_in(upstream, ends.target)
+        except ParityError as error:
+            with suppress(ParityError):
+                function = target_in(other, ends.target)
+                place = function.spec.partition(":")[0]
+                has_the_file = upstream.tree.find(place) or upstream.tree.module_at(place)
+                if not has_the_file and (found := moved(function, upstream)):
+                    return found
+            raise ParityError(f"Cannot check {ends.target} at {upstream.origin.revision}: {error}") from None
+
+    return at(ends.before, ends.after), at(ends.after, ends.before)

@@ -20,6 +20,7 @@ from parity_harness.jobs.compare import check
 from parity_harness.jobs.diff import diff
 from parity_harness.jobs.pairs import Sides
 from parity_harness.jobs.recordings import try_alone
+from parity_harness.model.case import Case
 from parity_harness.model.function import Function
 from parity_harness.model.gaps import Gap
 from parity_harness.model.interface import Interface
@@ -71,8 +72,8 @@ class Historian:
     def steps(self, stretches: Sequence[Stretch]) -> Iterator[Step]:
         """A state is compared with the last one that could be loaded.
 
-        One that stops raising, or giving NaN, is also compared with each state from before that began. What it now
-        gives there may be something else.
+        One that stops raising, or giving NaN, is also compared on those cases with the state from before that began.
+        What it now gives there may be something else.
         """
         last: tuple[int, Function] | None = None
         before_breaks: list[Function] = []
@@ -82,8 +83,8 @@ class Historian:
             if last is not None and last[1] is not state:
                 result = self._diff(last[1], state, "the parent")
                 findings = list(result.compared.findings)
-                if result.mends:
-                    findings += self._hidden(before_breaks, state)
+                if result.mended:
+                    findings += self._hidden(before_breaks, state, result.mended)
                 if result.breaks:
                     before_breaks.append(last[1])
                 # Where the numbers change, metrics follow, and a sweep that stopped early would list only some of them.
@@ -110,7 +111,7 @@ class Historian:
             return str(error)
         return None
 
-    def _diff(self, before: Function, after: Function, name: str) -> Diffed:
+    def _diff(self, before: Function, after: Function, name: str, only: Sequence[Case] = ()) -> Diffed:
         """Of what the user set, each pair of revisions gets what either has."""
         interfaces = [self.interfaces[side.origin.commit] for side in (before, after)]
         taken = {name for side in interfaces for name in side.names}
@@ -121,17 +122,23 @@ class Historian:
             input={name: role for name, role in self.alone.input.items() if name in taken},
         )
         self.worker.begin(time_limit(settings), f"Comparing at {after.origin.revision}")
-        return diff(self.worker, sides_of(settings, before, after, Names(name, "this commit")), stop_early=True)
+        sides = sides_of(settings, before, after, Names(name, "this commit"))
+        return diff(self.worker, sides, stop_early=True, only=only)
 
-    def _hidden(self, before_breaks: list[Function], state: Function) -> Iterator[Finding]:
-        """Yield the finite differences from those states, and forget each that is now wholly mended."""
-        for earlier in list(before_breaks):
-            result = self._diff(earlier, state, earlier.origin.revision)
+    def _hidden(self, before_breaks: list[Function], state: Function, mended: Sequence[Case]) -> Iterator[Finding]:
+        """Yield how the mended cases differ from what the last state to answer them gave."""
+        for earlier in reversed(before_breaks):
+            try:
+                result = self._diff(earlier, state, earlier.origin.revision, mended)
+            except Stopped:
+                raise
+            except ParityError:  # it could not answer them either
+                continue
             for finding in result.compared.findings:
                 if finding.kind in _FINITE:
                     yield replace(finding, message=f"{finding.message}, against {earlier.origin.revision}")
-            if not result.breaks:
-                before_breaks.remove(earlier)
+            if not (mended := result.mended):
+                return
 
     def _standing(self, state: Function) -> Standing:
         settings = self.settings

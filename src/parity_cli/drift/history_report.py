@@ -113,7 +113,7 @@ def _what(step: Step) -> list[str]:
         lines.append(finding.message.removesuffix("."))
         if finding.cause:
             lines.append(f"Consistent with: {finding.cause.text}")
-        elif finding.waivers:
+        if finding.waivers:
             lines.append(f"Only where {' or '.join(map(str, finding.waivers))}")
     lines += [f"{heading}: {items}" for heading, items in grouped(step.changes)]
     if step.since:

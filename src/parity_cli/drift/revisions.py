@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from parity_cli.checking.sides import runtime_of, sweep_of
 from parity_cli.settings import Settings
+from parity_cli.upstream import Upstream
 from parity_cli.upstream.source import from_package, package_files
 from parity_harness.jobs.pairs import Sides
 from parity_harness.model.function import Function
@@ -23,7 +24,16 @@ def sides_of(settings: Settings, before: Function, after: Function, names: Names
     """The settings' waivers and batch concern an adapter, so none applies."""
     before, after = (replace(side, roles=settings.input, given=settings.set) for side in (before, after))
     sweep = replace(sweep_of(settings, settings.set), read_batch=None, gradient_only=False)
-    return Sides(before, after, sweep, runtime_of(settings), before.interface, names, equals=True)
+    # A function that a fork has moved is read by its signature, and its options may go by other names.
+    are_alike = (before.interface is None) == (after.interface is None)
+    return Sides(before, after, sweep, runtime_of(settings), before.interface, names, equals=are_alike)
+
+
+def moved(function: Function, upstream: Upstream) -> Function | None:
+    """Return the one function of that name in another source, which keeps it in some other file."""
+    name = function.spec.rpartition(":")[2]
+    holders = [path for path, content in package_files(upstream.tree).items() if f"\ndef {name}(".encode() in content]
+    return Function(f"{holders[0]}:{name}", upstream.origin, upstream=upstream.tree) if len(holders) == 1 else None
 
 
 def identity(function: Function) -> str:

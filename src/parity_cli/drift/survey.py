@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from parity_cli.checking.sides import runtime_of, time_limit
-from parity_cli.drift.revisions import identity, sides_of
+from parity_cli.drift.revisions import identity, moved, sides_of
 from parity_cli.settings import Settings
 from parity_cli.upstream import Upstream
-from parity_cli.upstream.source import package_files
 from parity_cli.worker import Worker
 from parity_harness.jobs.diff import diff
 from parity_harness.jobs.recordings import try_alone
 from parity_harness.model.function import Function, Project
 from parity_harness.model.gaps import Severity
-from parity_harness.model.interface import Interface
 from parity_harness.model.request import Names
 from parity_harness.model.result import Diffed
 from parity_harness.sides.channel import Stopped
 from parity_harness.trainers import is_in_a_file, offered, short_name
 from parity_harness.trainers.mapping import refuse_unknown_options
 from parity_harness.trainers.names import role_of
-from parity_stubs.errors import ParityError
+from parity_stubs.errors import Absent, ParityError
 from parity_stubs.syntax import Module, find_module
 
 Status = Literal["changed", "not compared", "new", "gone", "same"]
@@ -55,11 +52,12 @@ class Survey:
     def entries(self) -> list[Entry]:
         """Return the trainer's targets, and then the other functions of the module that holds them."""
         old, new = _targets(self.project, self.before), _targets(self.project, self.after)
-        for ours, theirs, upstream in ((new, old, self.after), (old, new, self.before)):
-            ours |= dict(_moved(upstream, ours, theirs))
         claimed = {_function_name(item) for item in (*old.values(), *new.values()) if isinstance(item, Function)}
         old |= _other_functions(self.project, self.before, claimed)
         new |= _other_functions(self.project, self.after, claimed)
+        for ours, theirs, upstream in ((new, old, self.after), (old, new, self.before)):
+            lacking = {name: item for name, item in theirs.items() if name not in ours and isinstance(item, Function)}
+            ours |= {name: found for name, item in lacking.items() if (found := moved(item, upstream))}
         entries = [self._entry(name, old.get(name), new.get(name)) for name in {**old, **new}]
 
         taken = [item.interface for item in (*old.values(), *new.values()) if isinstance(item, Function)]
@@ -111,29 +109,17 @@ def _targets(project: Project, upstream: Upstream) -> dict[str, Found]:
             raise
         return {}
     short = [short_name(name) for name in offers]
-    return {
-        name if short.count(short_name(name)) > 1 else short_name(name): _read(read, upstream)
-        for name, read in offers.items()
-    }
-
-
-def _read(read: Callable[[], Interface], upstream: Upstream) -> Found:
-    try:
-        interface = read()
-    except ParityError as error:
-        return str(error)
-    return Function(interface.function, upstream.origin, upstream=upstream.tree, interface=interface)
-
-
-def _moved(upstream: Upstream, ours: dict[str, Found], theirs: dict[str, Found]) -> Iterator[tuple[str, Function]]:
-    """Yield each target of the other side whose function lies here too, in one file of some other name."""
-    files = package_files(upstream.tree)
-    for name, other in theirs.items():
-        if name not in ours and isinstance(other, Function):
-            function = _function_name(other)
-            holders = [path for path, content in files.items() if f"\ndef {function}(".encode() in content]
-            if len(holders) == 1:
-                yield name, Function(f"{holders[0]}:{function}", upstream.origin, upstream=upstream.tree)
+    found: dict[str, Found] = {}
+    for full_name, read in offers.items():
+        name = full_name if short.count(short_name(full_name)) > 1 else short_name(full_name)
+        try:
+            interface = read()
+            found[name] = Function(interface.function, upstream.origin, upstream=upstream.tree, interface=interface)
+        except Absent:
+            continue
+        except ParityError as error:
+            found[name] = str(error)
+    return found
 
 
 def _other_functions(project: Project, upstream: Upstream, claimed: set[str]) -> dict[str, Found]:

@@ -1,0 +1,186 @@
+"""Searches a function's options for those under which it does what another does. It knows no option by name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from parity_harness.model.interface import Interface
+from parity_harness.problems.drawing import plain_value, required_options
+from parity_harness.search.distance import Settings, Trial, Trials
+from parity_harness.search.plan import needed_changes
+from parity_stubs.option import Option
+
+# The calls of the function that one round of the search may take.
+_BUDGET = 2500
+# A change must bring the distance down to this share. One that gains less is fitting noise.
+_GAIN = 0.98
+# A number that the source has in its code, and not among its options, is looked for up to so many digits.
+_DIGITS = 4
+_DECADES = range(-5, 4)
+
+
+@dataclass
+class SettingsSearch:
+    """`hints` are the source's numbers, and `fixed` is what the user has set of the destination.
+
+    The search steers by the `active` trials. One in `reserve` joins them once it refutes settings that fit those.
+    """
+
+    trials: Trials
+    interface: Interface
+    hints: Sequence[float]
+    fixed: Settings
+    active: list[Trial]
+    reserve: list[Trial]
+    _limit: int = field(default=0, init=False)
+
+    @property
+    def start(self) -> Settings:
+        options = [option for option in self.interface.options if option.kind != "other"]
+        settings = {option.name: option.default for option in options} | required_options(options) | dict(self.fixed)
+        return settings | needed_changes(self.interface, settings, self.fixed)
+
+    def distance(self, settings: Settings) -> float:
+        return self.trials.distances(self.active, [settings])[0]
+
+    def nearest(self, *, thorough: bool) -> Settings:
+        """Return settings that fit every trial, or else the nearest that were found."""
+        best = self.start
+        while True:
+            self._limit = self.trials.runs + _BUDGET
+            best = self._descended(best)
+            best = self._simplified(self._escaped(best) if thorough else best)
+            refuting = [trial for trial in self.reserve if self.trials.distances([trial], [best])[0]]
+            if self.distance(best) or not refuting:
+                return best
+            self.reserve.remove(refuting[0])
+            self.active.append(refuting[0])
+
+    def preferred(self, settings: Settings, further: Sequence[Trial]) -> Settings:
+        """Of the neighbours that fit as well, return the first that fits one more of the `further` trials."""
+        for trial in further:
+            if self.trials.distances([trial], [settings])[0]:
+                moves = [moved for option in self._switches for moved in self._moves(settings, option)]
+                distances = self.trials.distances([*self.active, trial], moves)
+                fitting = (moved for moved, distance in zip(moves, distances, strict=True) if not distance)
+                settings = next(
+                    (item for item in fitting if not self.trials.distances(self.reserve, [item])[0]), settings
+                )
+            if not self.trials.distances([trial], [settings])[0]:
+                self.reserve.append(trial)
+        return settings
+
+    def matters(self, settings: Settings, option: Option) -> bool:
+        """Tell whether some other value of an option would change the result."""
+        values = self._values(option) if option.kind in ("choice", "bool") else self._extremes(option)
+        tried = [{**settings, option.name: value} for value in values]
+        return any(math.isfinite(d) and d != self.distance(settings) for d in self.trials.distances(self.active, tried))
+
+    @property
+    def _switches(self) -> list[Option]:
+        return [o for o in self.interface.options if o.kind in ("choice", "bool") and o.name not in self.fixed]
+
+    @property
+    def _numbers(self) -> list[Option]:
+        return [o for o in self.interface.options if o.kind in ("float", "int") and o.name not in self.fixed]
+
+    def _is_over(self, settings: Settings) -> bool:
+        return not self.distance(settings) or self.trials.runs > self._limit
+
+    def _descended(self, settings: Settings, held: Collection[str] = ()) -> Settings:
+        """Make the one change that gains most, for as long as any does."""
+        while not self._is_over(settings):
+            options = [*self._switches, *(option for option in self._numbers if self.matters(settings, option))]
+            moves = [moved for option in options if option.name not in held for moved in self._moves(settings, option)]
+            best = self._best(settings, moves)
+            if best is settings:
+                break
+            settings = best
+        return settings
+
+    def _escaped(self, best: Settings) -> Settings:
+        """A switch may make things worse until its own numbers are set, and a number may be none of the hints."""
+        while not self._is_over(best):
+            found = self._tuned(best)
+            for name, moved in self._leaps(best):
+                if self._is_over(found):
+                    break
+                found = self._best(found, [self._descended(self._descended(moved, held=[name]))])
+            if found is best:
+                break
+            best = found
+        return best
+
+    def _leaps(self, best: Settings) -> Iterator[tuple[str, Settings]]:
+        """Yield each switch thrown, from the best settings and from the defaults. The idle ones come last."""
+        bases = (best, self.start)
+        leaps = [(o.name, moved, base) for base in bases for o in self._switches for moved in self._moves(base, o)]
+        leaps.sort(key=lambda leap: (self.distance(leap[1]) == self.distance(leap[2]), self.distance(leap[1])))
+        yield from ((name, moved) for name, moved, _ in leaps)
+
+    def _tuned(self, settings: Settings) -> Settings:
+        """Set each number digit by digit, so that of those which fit, the shortest is found."""
+        best = settings
+        for option in self._numbers:
+            if self._is_over(best) or not self.matters(best, option):
+                continue
+            values = [float(f"{digit}e{decade}") for decade in _DECADES for digit in (1, 2, 3, 5, 7)]
+            found = best
+            for digits in range(1, _DIGITS + 1):
+                found = self._best(found, self._with_each(found, option, values), gain=1.0)
+                value = found[option.name]
+                if not value or not math.isfinite(value) or not self.distance(found):
+                    break
+                step = 10.0 ** (math.floor(math.log10(abs(value))) - digits)
+                values = [float(f"{value + step * count:.{_DIGITS + 2}g}") for count in range(-15, 16)]
+            best = self._best(best, [found])
+        return best if best is settings else self._descended(best)
+
+    def _simplified(self, settings: Settings) -> Settings:
+        """Put back the default of each option whose change gains nothing."""
+        start = self.start
+        for name in (name for name in reversed([*start]) if start[name] != settings[name]):
+            back = {**settings, name: start[name]}
+            is_allowed = not needed_changes(self.interface, back, ())
+            if is_allowed and self.distance(back) * _GAIN <= self.distance(settings):
+                return self._simplified(back)
+        return settings
+
+    def _best(self, settings: Settings, others: Sequence[Settings], gain: float = _GAIN) -> Settings:
+        distances = self.trials.distances(self.active, others)
+        is_better = min(distances, default=math.inf) < gain * self.distance(settings)
+        return others[distances.index(min(distances))] if is_better else settings
+
+    def _moves(self, settings: Settings, option: Option) -> list[Settings]:
+        return self._with_each(settings, option, self._values(option))
+
+    def _with_each(self, settings: Settings, option: Option, values: Sequence[Any]) -> list[Settings]:
+        """Return the settings with each value that the trainer allows, and with whatever else it then demands."""
+        moves = []
+        for value in _allowed(option, values):
+            moved = {**settings, option.name: value}
+            for _ in range(2):  # what is demanded may have demands of its own
+                moved |= needed_changes(self.interface, moved, {option.name, *self.fixed})
+            if moved != settings and not needed_changes(self.interface, moved, ()):
+                moves.append(moved)
+        return moves
+
+    def _values(self, option: Option) -> list[Any]:
+        """A trainer may give a bound as a ratio, or as its distance from 1, and may leave it out by making it wide."""
+        if option.kind in ("choice", "bool"):
+            return _allowed(option, [*(option.choices or (False, True)), None])
+        derived = [float(f"{value:.12g}") for hint in self.hints for value in (hint - 1, hint + 1, 1 - hint)]
+        numbers = [*self.hints, 0.0, 1.0, *(value for value in derived if value > 0), math.inf, 1e9]
+        return _allowed(option, [self.start.get(option.name), None, *numbers])
+
+    def _extremes(self, option: Option) -> list[Any]:
+        return _allowed(option, [plain_value(option), 0.01, 1.1, 0.9, 7.0])[:3]
+
+
+def _allowed(option: Option, values: Sequence[Any]) -> list[Any]:
+    if option.kind == "int":
+        values = [int(value) if isinstance(value, float) and value.is_integer() else value for value in values]
+    return [value for value in dict.fromkeys(values) if option.problem(value) is None]

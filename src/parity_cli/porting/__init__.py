@@ -1,0 +1,1 @@
+"""`parity port`: one trainer's settings, as another's."""

@@ -1,0 +1,86 @@
+"""The report of a port."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from parity_cli.checking.findings import finding_message
+from parity_cli.checking.gaps import cases_data, gap_blocks, gap_warnings, gaps_data, not_checked
+from parity_cli.checking.provenance import origin_data, origin_text, provenance_data, provenance_rows
+from parity_cli.reports.model import Block, Facts, Message, Report, Text
+from parity_cli.wording import counted
+from parity_harness.jobs.pairs import Sides
+from parity_harness.model.result import Ported
+from parity_harness.trainers import convention_of, short_name
+
+# What is said of an adapter's own code, and means nothing between two trainers.
+_NOT_SAID = ("shared_code", "metric")
+
+
+def port_report(result: Ported, sides: Sides, sources: tuple[str, str], better: str | None) -> Report:
+    """`better` is another target of the destination's project, for which there are settings that fit."""
+    compared = result.compared
+    source, destination = (binding.own for binding in compared.bindings)
+    names = sides.names.reference, sides.names.candidate
+    findings = [finding_message(replace(item, cases=None), compared, names) for item in compared.findings]
+    differences = [finding_message(replace(item, cases=None), compared, names) for item in compared.differences]
+    gaps = [gap for gap in compared.gaps if gap.kind not in _NOT_SAID]
+    notes, details = gap_blocks(gaps)
+    lines = convention_of(destination).as_settings(destination, result.changed)
+
+    facts = [(f"Set in {names[0]}", _listed(result.given))] if result.given else []
+    facts += [(f"Defaults of {names[1]} that matter", _listed(result.kept))] if result.kept and not findings else []
+    facts += [("Try instead", f"{short_name(better)}, which fits")] if better else []
+    facts += [row for block in notes if isinstance(block, Facts) for row in block.rows]
+    origins = [("From", origin_text(sides.reference.origin)), ("To", origin_text(sides.candidate.origin))]
+    ends = (
+        f"{short_name(own.target or own.function)}@{at}" for own, at in zip((source, destination), sources, strict=True)
+    )
+    return Report(
+        "port",
+        title=f"{'NO SETTING FITS' if findings else 'PORTED'}  {' -> '.join(ends)}",
+        findings=findings,
+        warnings=[*differences, *map(Message, (*compared.warnings, *gap_warnings(gaps)))],
+        blocks=[_settings_block(result, lines, names[1]), *([Facts(facts)] if facts else [])],
+        details=[*details, Facts([*origins, *_hazards(result, names[0]), *provenance_rows(compared, sides)])],
+        data={
+            "source": {**origin_data(sides.reference.origin), "target": source.target, "settings": result.given},
+            "destination": {**origin_data(sides.candidate.origin), "target": destination.target},
+            "settings": {**result.changed, **result.kept},
+            "changed": list(result.changed),
+            "paste": lines,
+            "relative_error": result.relative_error,
+            "try_instead": better,
+            "cases": cases_data(compared.score),
+            "gaps": gaps_data(gaps),
+            "not_checked": not_checked(gaps),
+            "provenance": provenance_data(compared, sides),
+        },
+        closing=_closing(result),
+    )
+
+
+def _settings_block(result: Ported, lines: list[str], who: str) -> Block:
+    heading = f"The nearest in {who}" if result.compared.findings else f"Set in {who}"
+    if not lines:
+        return Text(f"{heading}: {'its defaults' if result.compared.findings else 'nothing. Its defaults fit'}")
+    return Text("\n".join([f"{heading}:", *(f"  {line}" for line in lines)]))
+
+
+def _closing(result: Ported) -> str:
+    compared = result.compared
+    what = "gradient" if compared.interface.differentiable else "result"
+    if compared.findings:
+        return f"PORT: the nearest {what} is off by {result.relative_error:.2g} of its norm, on one ordinary batch"
+    return f"PORT: the same {what} on ordinary batches, and {counted(len(compared.differences), 'other difference')}"
+
+
+def _hazards(result: Ported, who: str) -> Iterator[tuple[str, str]]:
+    for what, trouble in result.compared.hazards.items():
+        yield f"{who} itself {trouble}", what
+
+
+def _listed(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in settings.items())
