@@ -29,6 +29,7 @@ def upstream(tmp_path):
     return upstreams.prime_rl(tmp_path / "upstream")
 
 
+@pytest.mark.slow
 def test_a_recording_stands_in_for_its_upstream(upstream):
     sha = upstream.set_default("dppo_mask_low", 0.1)
     for file in ("a.parity", "b.parity"):
