@@ -124,7 +124,7 @@ def describe_alone(side: ForkedSide, target: Interface | None, sweep: Sweep) -> 
     if side.function.interface is not None or not description.interface.options:
         return description
     interface = description.interface
-    pairing = Mapper(interface, interface, sweep.given).pair()
+    pairing = Mapper(interface, interface, sweep.given, names=Names(side.who, side.who)).pair()
     side.bind(pairing.reference)
     usable = with_usable_options(side, interface, {name: values[0] for name, values in pairing.fixed.items()})
     side.restart()

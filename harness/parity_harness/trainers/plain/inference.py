@@ -75,13 +75,15 @@ def _declared(function: PlainFunction, context: Context) -> Interface:
     by_word = {leaf.word: leaf.name for leaf in leaves.values()} | {name: name for name in leaves}
     told = {by_word[key]: names.named_role(text) for key, text in context.function.roles.items() if key in by_word}
     arrays = [key for key, leaf in leaves.items() if key in told or not (leaf.is_scalar or leaf.word in given)]
+    unused = _unread_members(leaves) - told.keys()
+    arrays = [key for key in arrays if key not in unused]
     roles = _unambiguous(names.roles_of(arrays, told), leaves, name)
     takes_rewards = "reward" in roles.values()
     known = {option.name: option for option in context.reference.options} if context.reference else {}
 
     totals, options, unchecked = [], [], []
     for key, leaf in leaves.items():
-        if key in roles or (takes_rewards and leaf.word in names.GROUP_SIZES):
+        if key in roles or (key in unused and not leaf.is_scalar) or (takes_rewards and leaf.word in names.GROUP_SIZES):
             continue
         option = option_of(leaf, takes_rewards=takes_rewards)
         is_named = leaf.word in given or key in given or leaf.word in known
@@ -108,6 +110,13 @@ def _declared(function: PlainFunction, context: Context) -> Interface:
     spec = context.function.spec
     interface = Interface(spec, "plain", spec, tuple(fields), tuple(options), parameters=tuple(leaves))
     return replace(interface, totals=tuple(totals), unchecked=tuple(unchecked))
+
+
+def _unread_members(leaves: Mapping[str, Slot]) -> set[str]:
+    """Return the required members of a record that the source never reads, though it reads others. They get None."""
+    read = {key.rpartition(".")[0] for key, leaf in leaves.items() if leaf.usage.is_read}
+    members = {key: leaf for key, leaf in leaves.items() if "." in key and key.rpartition(".")[0] in read}
+    return {key for key, leaf in members.items() if leaf.is_required and not leaf.usage.is_read}
 
 
 def _near_miss(roles: Mapping[str, str], leaves: Mapping[str, Slot]) -> str:
