@@ -82,7 +82,7 @@ class Explainer:
 
     def _explain(self, failures: Sequence[Outcome]) -> Iterator[Finding]:
         sampler = Sampler(self.comparison, self.pinned)
-        shown: list[Case] = []
+        explained: list[Callable[[Case], bool]] = []
         for number in range(_ROUNDS):
             sample = sampler.sample(failures, certain=number == 0)
             if not sample:
@@ -94,19 +94,22 @@ class Explainer:
             smallest = self._shrunk(first)
             confirmed = on_fresh_candidate(self.comparison, History(), smallest.case, smallest.invariance)
             smallest = confirmed if confirmed.status == "fail" else first
-            if any(smallest.case.is_same_as(case) for case in shown):  # the rest had the same cause after all
+            if any(holds(smallest.case) for holds in explained):  # the rest had the same cause after all
                 return
-            shown.append(smallest.case)
+            explained.append(smallest.case.is_same_as)
             evidence = Evidence(self.comparison, smallest, others, self._matches(), self.names, self.own_defaults)
             alike = failures
-            cause, evidence, failures = self._cause(sampler, evidence, failures)
+            cause, evidence, failures = self._cause(sampler, evidence, failures, explained)
             waivers = confining_waivers(evidence, alike) if cause is None or cause.kind != "state" else ()
             yield replace(self._finding(smallest, cause, History()), waivers=waivers)
 
     def _cause(
-        self, sampler: Sampler, evidence: Evidence, failures: Sequence[Outcome]
+        self, sampler: Sampler, evidence: Evidence, failures: Sequence[Outcome], explained: list[Callable[[Case], bool]]
     ) -> tuple[Cause | None, Evidence, Sequence[Outcome]]:
-        """Return the cause, the evidence that it accounts for, and the failures that must have another."""
+        """Return the cause, the evidence that it accounts for, and the failures that must have another.
+
+        If it accounts only for one kind of case, the test for that kind is added to `explained`.
+        """
         smallest = evidence.smallest
         if self._is_unsteady(smallest):
             return Cause(*STATE), evidence, []
@@ -116,6 +119,7 @@ class Explainer:
         for where, keeps in self._narrowings(smallest):
             narrowed = self._within(sampler, evidence, failures, keeps)
             if narrowed and (cause := exact_cause(narrowed)):
+                explained.append(keeps)
                 rest = [failure for failure in failures if not keeps(failure.case)]
                 return replace(cause, text=f"{cause.text} ({where})"), narrowed, rest
         if cause := loose_cause(evidence):

@@ -36,10 +36,11 @@ class Sampler:
         comparison = self.comparison
         commonest = Counter(outcome.judgment.kind for outcome in failures).most_common(1)[0][0]
 
-        def rank(outcome: Outcome) -> tuple[int, bool, bool, int]:
+        def rank(outcome: Outcome) -> tuple[int, bool, bool, float]:
             is_unusual = not comparison.problem.is_ordinary(outcome.case)
             case = outcome.case
-            return _DTYPE_RANK.get(case.dtype, 2), is_unusual, outcome.judgment.kind != commonest, case.size
+            size = case.size if comparison.interface.tokens(case) else np.inf  # no run has a batch of length 0
+            return _DTYPE_RANK.get(case.dtype, 2), is_unusual, outcome.judgment.kind != commonest, size
 
         ranked = sorted(failures, key=rank)
         smallest = next((seen for seen in map(comparison.decide, ranked) if seen.status == "fail"), None)

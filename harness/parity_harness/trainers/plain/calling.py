@@ -122,7 +122,8 @@ def unpack(result: Any, interface: Interface) -> Returned:
     count = len(interface.outputs) or 1
     metrics: dict[str, Any] = {}
     for place, item in enumerate(items[count:], count):
-        metrics |= item if isinstance(item, Mapping) else {f"result[{place}]": item}
+        # A place in a tuple means the same only in two versions of one function.
+        metrics |= item if isinstance(item, Mapping) else {f"{interface.function_name}(...)[{place}]": item}
     return Returned(torch.stack(arrays[:count]) if interface.outputs else arrays[0], metrics)
 
 
