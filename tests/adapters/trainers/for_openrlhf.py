@@ -1,0 +1,13 @@
+"""What users put in the place of OpenRLHF's PolicyLoss."""
+
+from openrlhf.models.loss import PolicyLoss
+
+
+class Unchanged(PolicyLoss):
+    pass
+
+
+class OneClipRange(PolicyLoss):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.clip_eps_high = self.clip_eps_low
