@@ -60,6 +60,14 @@ class WaiverSetting(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("A law is waived whole, with no min, max or value")
 
 
+class TrainerSetting(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A trainer of the user's own, whose name may stand as the target, the reference or the adapter."""
+
+    call: Text
+    args: dict[str, Any]
+    loss: Text = "result"
+
+
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
     """One check. Each field is the flag of the same name."""
 
@@ -92,6 +100,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     memory_limit: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 8.0
     strict: bool = False
     waivers: tuple[WaiverSetting, ...] = ()
+    trainers: dict[str, TrainerSetting] = {}
 
     @property
     def has_own_reference(self) -> bool:
@@ -202,6 +211,9 @@ def _with_flags(check: Mapping[str, Any], given: Mapping[str, Any], folder: Path
         # These say how the adapter differs from upstream, which is not what it is now compared with.
         check = {key: value for key, value in check.items() if key not in ("waivers", "map", "gradient_only")}
     merged = default_root | _overlay(check, given)
+    if merged.get("target") in merged.get("trainers", {}):  # its code is in the project, so it needs no upstream
+        merged = {key: value for key, value in merged.items() if key not in SOURCES}
+        merged.setdefault("reference", merged.pop("target"))
     settings = from_flags(merged)
     if "field" in given and not settings.batch:
         raise ParityError("--field names a field of the --batch files. Add --batch, or drop it.")

@@ -46,6 +46,16 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """A trainer that the user describes. `args` and `loss` hold Python expressions: see docs/trainers.md."""
+
+    name: str
+    call: str
+    args: Mapping[str, Any]
+    loss: str
+
+
+@dataclass(frozen=True)
 class Function:
     """`spec` is `module:name` or `file.py:name`. With `roots` it is the user's own, and those are searched first.
 
@@ -70,6 +80,8 @@ class Function:
     checkout: tuple[str, str] | None = None
     # Text to run in place of some files, by path.
     edited: Mapping[str, bytes] = field(default_factory=dict)
+    # The user's own trainer, if the function is that trainer's or is compared with it.
+    recipe: Recipe | None = None
 
     @property
     def is_upstream(self) -> bool:

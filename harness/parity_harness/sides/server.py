@@ -33,7 +33,7 @@ from parity_harness.sides.failures import cannot_run_here, failed_import, own_pl
 from parity_harness.sides.loading import install_loader, load
 from parity_harness.sides.runner import Runner
 from parity_harness.sides.tracing import Altered
-from parity_harness.trainers import PLAIN, convention_of
+from parity_harness.trainers import DESCRIBED, PLAIN, convention_of
 from parity_harness.trainers.base import BadReturn, Context
 from parity_harness.trainers.callee import Method, source_of
 from parity_harness.trainers.plain.inference import CannotCall
@@ -67,7 +67,7 @@ class Server:
         if self.function.interface is not None:
             return Description(self.function.interface)
         context = self._context(target, reference)
-        convention = convention_of(target) if target else PLAIN
+        convention = DESCRIBED if self.function.recipe else convention_of(target) if target else PLAIN
         if not convention.accepts(self.object, context):
             convention = PLAIN
         try:

@@ -7,12 +7,14 @@ from dataclasses import replace
 from parity_harness.model.function import Project
 from parity_harness.model.interface import ROWS, Field, Interface
 from parity_harness.trainers.base import Convention
+from parity_harness.trainers.described import Described
 from parity_harness.trainers.liger import LigerGrpo
 from parity_harness.trainers.nemo_rl import NemoClippedPg
 from parity_harness.trainers.openrlhf import OpenRlhfPolicy
 from parity_harness.trainers.plain import Plain
 from parity_harness.trainers.prime_rl import PrimeLoss
 from parity_harness.trainers.skyrl import SkyRlLoss
+from parity_harness.trainers.skyrl_estimators import SkyRlEstimator
 from parity_harness.trainers.slime import SlimePolicy
 from parity_harness.trainers.trl.dpo import TrlDpo
 from parity_harness.trainers.trl.grpo import TrlGrpo
@@ -22,12 +24,13 @@ from parity_stubs.errors import ParityError, suggest
 from parity_stubs.tree import Snapshot, Tree
 
 PLAIN = Plain()
+DESCRIBED = Described()
 _TRAINERS = (
     *(PrimeLoss(), VerlLoss(), VerlAdvantage(), TrlGrpo(), TrlRloo(), TrlDpo()),
-    *(OpenRlhfPolicy(), SkyRlLoss(), NemoClippedPg(), SlimePolicy(), LigerGrpo()),
+    *(OpenRlhfPolicy(), SkyRlLoss(), SkyRlEstimator(), NemoClippedPg(), SlimePolicy(), LigerGrpo()),
 )
-CONVENTIONS: dict[str, Convention] = {convention.name: convention for convention in (PLAIN, *_TRAINERS)}
-PROJECTS = {item.project.name: item.project for item in CONVENTIONS.values() if item is not PLAIN}
+CONVENTIONS: dict[str, Convention] = {convention.name: convention for convention in (PLAIN, DESCRIBED, *_TRAINERS)}
+PROJECTS = {item.project.name: item.project for item in _TRAINERS}
 
 
 def is_in_a_file(target: str) -> bool:
@@ -56,6 +59,15 @@ def convention_of(interface: Interface) -> Convention:
 def short_name(target: str) -> str:
     """Drop the registry from a name such as `verl:adv/gae`."""
     return re.sub(r":\w+/", ":", target)
+
+
+def holds(project: Project, tree: Tree) -> bool:
+    """Tell whether a tree is of a project, in any layout that the project has had."""
+    try:
+        next(convention for convention in _TRAINERS if convention.project == project).entry(tree)
+    except ParityError:
+        return tree.find(project.module) is not None  # it is there, and cannot be parsed
+    return True
 
 
 def offered(project: Project, tree: Tree) -> dict[str, Callable[[], Interface]]:

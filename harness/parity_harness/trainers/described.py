@@ -39,11 +39,13 @@ class Described(Convention):
 
     def describe(self, loaded: Any, context: Context) -> Description:
         recipe, callee, spec = _recipe(context), callee_of(loaded), context.function.spec
-        for name in () if callee.rest else recipe.args.keys() - callee.parameters.keys():
-            raise ParityError(f"{spec} takes no {name}, which {recipe.name}'s args name. {suggest(name, callee.parameters)}")
+        unknown = [name for name in recipe.args if name not in callee.parameters and not callee.rest]
+        if unknown:
+            hint = suggest(unknown[0], callee.parameters)
+            raise ParityError(f"{spec} takes no {unknown[0]}, which is among the args of {recipe.name}. {hint}")
         used = {name for code in _expressions(recipe) for name in code.co_names}
         if "new" not in used:
-            raise ParityError(f'No argument of the trainer {recipe.name} is given "new", the logprobs that are trained.')
+            raise ParityError(f'None of the args of {recipe.name} is "new", the logprobs that are trained.')
         interface = Interface(
             target=recipe.name,
             convention=self.name,

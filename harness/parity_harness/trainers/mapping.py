@@ -90,7 +90,7 @@ class Mapper:
         found = {item.name: told[item.name] for item in self.candidate.fields if item.name in told}
         tests = (
             lambda ours, theirs: _word(ours.name) == _word(theirs.name) and _place(ours) == _place(theirs),
-            lambda ours, theirs: _place(ours) == _place(theirs),
+            lambda ours, theirs: _place(ours) == _place(theirs) and ours.role != "flag",  # flags have only names
             lambda ours, theirs: {ours.role, theirs.role} == {"label", "token_id"},
             lambda ours, theirs: (
                 {ours.role, theirs.role} <= set(LOGPROBS[1:]) and not (ours.optional or theirs.optional)

@@ -108,6 +108,8 @@ def roles_of(names: Sequence[str], given: Mapping[str, Role]) -> dict[str, Role]
             continue
         if word in ("weight", "weights") and "hidden" in present and "head" not in present:
             guessed[name] = "head"
+        elif word in ("tool_mask", "sample_mask") and list(guessed.values()).count("mask") > 1:
+            guessed[name] = "flag"
         elif role == "group" and has_model:
             guessed[name] = "token_id"
         elif role == "term" and present - {"term", "mask", "weight"}:

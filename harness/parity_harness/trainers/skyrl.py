@@ -67,11 +67,11 @@ class SkyRlLoss(StepConvention):
         return first_module(tree, *(f"{home}.utils.ppo_utils" for home in _HOMES))
 
     def targets(self, tree: Tree) -> list[str]:
-        return [f"skyrl:{name}" for name in registered(self.entry(tree), "register_policy_loss")]
+        return [f"skyrl:{name}" for name in ("default", *registered(self.entry(tree), "register_policy_loss"))]
 
     def read(self, tree: Tree, target: str) -> Reading:
         entry = self.entry(tree)
-        node = registered(entry, "register_policy_loss")[target.partition(":")[2]]
+        node = registered(entry, "register_policy_loss")[_loss_name(tree, target)]
         if draws_random_numbers(node):
             raise ParityError(f"{node.name} draws random numbers, so two correct versions of it need not agree.")
         return self._read(tree, target, (entry, node))
@@ -96,7 +96,7 @@ class SkyRlLoss(StepConvention):
 
         tree = Imported(context.function, SKYRL.package)
         defaults = self.read_loaded(tree, loaded, interface.target).defaults
-        defaults["policy_loss_type"] = interface.target.partition(":")[2]
+        defaults["policy_loss_type"] = _loss_name(tree, interface.target)
         module, method = self._step(tree)
         run = vars(importlib.import_module(module.source.module).PolicyWorkerBase)[method.name]
         reduce = find(f"{self.entry(tree).source.module}:{_REDUCTION}")
@@ -108,7 +108,9 @@ class SkyRlLoss(StepConvention):
             mask, advantages, metrics = inputs["loss_mask"], inputs["advantages"], {}
             totals = step.totals_of(arguments, mask)
             if reduce is not None:
-                advantages = advantages * _row_factors(reduce, config, mask, totals).to(advantages)
+                advantages = advantages * _row_factors(reduce, config, mask, totals, arguments.totals is None).to(
+                    advantages
+                )
 
             def loss_function(*args: Any, **kwargs: Any) -> Any:
                 result = loaded(*args, **kwargs)
@@ -141,11 +143,11 @@ class SkyRlLoss(StepConvention):
         code.add(*self._step(tree))
         code.add_name(entry, _REDUCTION)
         is_a_sum = entry.binding(_REDUCTION) is not None
-        declared = _declared(tree)
+        declared = algorithm_config(tree)
         options, ignored = _KNOWN.sort(declared, code, also=("loss_reduction", "max_seq_len"))
         assumption = "the worker back-propagates the loss as it is" if is_a_sum else "the micro-batches are averaged"
         if any("prompt_mean" in option.choices for option in options):
-            assumption += f"; under prompt_mean, each {_ROWS_OF_A_PROMPT} rows share a prompt"
+            assumption += f"; under prompt_mean, a prompt has {_ROWS_OF_A_PROMPT} rows, or all of a larger step"
         interface = Interface(
             target=target,
             convention=self.name,
@@ -159,7 +161,13 @@ class SkyRlLoss(StepConvention):
         return Reading(interface, code, declared)
 
 
-def _declared(tree: Tree) -> dict[str, Option]:
+def _loss_name(tree: Tree, target: str) -> str:
+    """`skyrl:default` is whichever loss a revision's config names."""
+    name = target.partition(":")[2]
+    return str(algorithm_config(tree)["policy_loss_type"].default) if name == "default" else name
+
+
+def algorithm_config(tree: Tree) -> dict[str, Option]:
     for name in ("skyrl.train.config.config", "skyrl_train.config.config"):
         module = find_module(tree, name)
         if place := module and find_class(tree, module, "AlgorithmConfig"):
@@ -170,11 +178,12 @@ def _declared(tree: Tree) -> dict[str, Option]:
 
 
 def _row_factors(
-    reduce: Callable[..., Any], config: Any, mask: Shaped[Tensor, "row token"], totals: Totals
+    reduce: Callable[..., Any], config: Any, mask: Shaped[Tensor, "row token"], totals: Totals, is_whole: bool
 ) -> Float[Tensor, "row 1"]:
     """Return what the trainer multiplies each row's advantages by, having seen the whole step.
 
-    It needs only each row's count of tokens. The step's other rows share the tokens that are left.
+    It needs only each row's count of tokens. The step's other rows share the tokens that are left. Which of those
+    share a prompt with these is unknown, so a step that the batch is a part of has one prompt.
     """
     from parity_harness.trainers.staging.step import called
 
@@ -182,14 +191,14 @@ def _row_factors(
     others = max(totals.sequences - rows, 0)
     counts = own.new_full((rows + others, 1), (totals.tokens - float(own.sum())) / max(others, 1))
     counts[:rows] = own
-    starts = range(0, len(counts), _ROWS_OF_A_PROMPT)
+    size = _ROWS_OF_A_PROMPT if is_whole else len(counts)
     offered = {
         "advantages": counts.new_ones(counts.shape),
         "loss_mask": counts,
         "loss_reduction": config.loss_reduction,
         "micro_batch_size": rows,
         "max_seq_len": config.max_seq_len,
-        "prompt_boundaries": [(start, start + _ROWS_OF_A_PROMPT) for start in starts],
+        "prompt_boundaries": [(start, start + size) for start in range(0, len(counts), size)],
     }
     return called(reduce, offered)[:rows]  # type: ignore[no-any-return]
 

@@ -21,16 +21,18 @@ def gap_warnings(gaps: Sequence[Gap]) -> list[str]:
 
 def gap_blocks(gaps: Sequence[Gap], label: str = "Not checked") -> tuple[list[Block], list[Block]]:
     """Return the lines that are always shown, and those that need -v."""
-    notes = _messages(gaps, "note")
+    assumed = _messages([gap for gap in gaps if gap.kind == "assumption"], "note")
+    notes = [text for text in _messages(gaps, "note") if text not in assumed]
+    room = max(_NOTES_SHOWN - len(assumed), 2)
     shown, hidden = notes, _messages(gaps, "detail")
-    if len(notes) > _NOTES_SHOWN:
-        rest = notes[_NOTES_SHOWN - 1 :]
-        shown, hidden = [*notes[: _NOTES_SHOWN - 1], f"{len(rest)} more things, which -v lists"], [*rest, *hidden]
+    if len(notes) > room:
+        rest = notes[room - 1 :]
+        shown, hidden = [*notes[: room - 1], f"{len(rest)} more things, which -v lists"], [*rest, *hidden]
 
     def block(texts: Sequence[str]) -> list[Block]:
-        return [Facts([(label, text) for text in texts])] if texts else []
+        return [Facts([("Assumed" if text in assumed else label, text) for text in texts])] if texts else []
 
-    return block(shown), block(hidden)
+    return block([*shown, *assumed]), block(hidden)
 
 
 def not_checked(gaps: Sequence[Gap]) -> list[str]:

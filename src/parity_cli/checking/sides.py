@@ -15,7 +15,7 @@ from parity_cli.upstream.checkout import at_revision
 from parity_cli.worker import DEFAULT_SECONDS
 from parity_harness.jobs.pairs import Sides
 from parity_harness.model.dtypes import dtype_name
-from parity_harness.model.function import Function
+from parity_harness.model.function import Function, Recipe
 from parity_harness.model.interface import Interface
 from parity_harness.model.request import DEFAULT_SEEDS, Batch, Names, Runtime, Sweep, Waiver
 from parity_harness.model.stored import Recording
@@ -54,8 +54,10 @@ def adapter_of(settings: Settings, trainer: Trainer) -> Function:
         raise ParityError("A reference was named, and nothing to compare with it. Add --adapter SPEC.")
     if spec is None and target != DEFAULT_TARGET:
         raise ParityError(f"The bundled adapter is for {DEFAULT_TARGET}. Name yours with --adapter.")
+    recipe = _recipe(settings, spec) or _recipe(settings, settings.reference)
     return replace(
-        own_function(spec, settings.adapter_root, trainer),
+        own_function(recipe.call if recipe and recipe.name == spec else spec, settings.adapter_root, trainer),
+        recipe=recipe,
         roles=settings.input,
         given={**(kwargs or {}), **settings.set},
         trainer_kwargs=None if kwargs is None else tuple(kwargs),
@@ -66,6 +68,8 @@ def adapter_of(settings: Settings, trainer: Trainer) -> Function:
 def own_reference(settings: Settings, adapter: Function) -> Iterator[Function]:
     """Yield `--reference`, or else the adapter itself, as it is now or as it was at `--reference-rev`."""
     reference = replace(adapter, spec=settings.reference or adapter.spec, trainer_kwargs=None)
+    if recipe := _recipe(settings, settings.reference):
+        reference = replace(reference, spec=recipe.call, recipe=recipe)
     if settings.reference_rev is None:
         yield reference
     else:
@@ -111,6 +115,11 @@ def waivers_of(settings: Settings) -> tuple[Waiver, ...]:
             )
         waivers.append(waiver)
     return tuple(waivers)
+
+
+def _recipe(settings: Settings, name: str | None) -> Recipe | None:
+    trainer = settings.trainers.get(name or "")
+    return Recipe(str(name), trainer.call, trainer.args, trainer.loss) if trainer else None
 
 
 def _refuse_what_needs_live_code(settings: Settings, recording: Recording) -> None:

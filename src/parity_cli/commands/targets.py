@@ -22,7 +22,8 @@ from parity_harness.jobs.recordings import try_alone
 from parity_harness.model.function import Function, Project
 from parity_harness.model.interface import Interface
 from parity_harness.sides.channel import Stopped
-from parity_harness.trainers import PROJECTS, offered, project_of, short_name
+from parity_harness.trainers import PROJECTS, holds, offered, project_of, short_name
+from parity_harness.trainers.standalone import standalone_functions
 from parity_stubs.errors import ParityError
 
 
@@ -38,7 +39,9 @@ class _Offer:
 
 @click.command("targets", cls=VerdictCommand, error_data={"targets": []})
 @flags.live_upstream
-@click.option("--target", metavar="PROJECT", help="prime-rl or verl. A folder, wheel or repository shows which it is.")
+@click.option(
+    "--target", metavar="PROJECT", help=f"{', '.join(PROJECTS)}. A folder, wheel or repository shows which it is."
+)
 @flags.together(flags.only, flags.worker)
 def command(**given: Any) -> Report:
     """List what an upstream revision offers to check, and why any of it cannot be checked."""
@@ -52,6 +55,8 @@ def command(**given: Any) -> Report:
             _tried(short_name(name) if spellings[short_name(name)] == 1 else name, read, upstream, worker, settings)
             for name, read in offers.items()
         ]
+        functions = (_tried(name, None, upstream, worker, settings) for name in standalone_functions(upstream.tree))
+        targets += [function for function in functions if function.reason is None]
     usable = [(target.name, ", ".join(target.options) or "-") for target in targets if target.reason is None]
     others = [(target.name, target.reason.splitlines()[0]) for target in targets if target.reason]
     tables = ((("target", "options"), usable), (("cannot be checked", "why"), others))
@@ -78,23 +83,31 @@ def _open(settings: Settings, repo: str | None, projects: Sequence[Project]) -> 
             if len(projects) == 1:
                 raise
             continue
-        if upstream.tree.find(project.module):
+        if holds(project, upstream.tree):
             return upstream
     if settings.upstream_installed:
         raise ParityError(f"None of {', '.join(each.name for each in projects)} is installed. Is --python missing?")
     raise ParityError(f"{upstream.origin.location} has no module {' or '.join(each.module for each in projects)}.")
 
 
-def _tried(name: str, read: Callable[[], Interface], upstream: Upstream, worker: Worker, settings: Settings) -> _Offer:
+def _tried(
+    name: str, read: Callable[[], Interface] | None, upstream: Upstream, worker: Worker, settings: Settings
+) -> _Offer:
+    """With no `read`, the name is `FILE:FUNCTION`, and what that takes shows only once it is loaded."""
     offer = _Offer(name)
     try:
-        interface = read()
-        offer = _Offer(name, interface.function_name, tuple(option.name for option in interface.options))
-        function = Function(interface.function, upstream.origin, upstream=upstream.tree, interface=interface)
+        function = Function(name, upstream.origin, upstream=upstream.tree)
+        if read is not None:
+            interface = read()
+            offer = _offer(name, interface)
+            function = replace(function, spec=interface.function, interface=interface)
         worker.begin(time_limit(settings), f"Trying {name}")
-        try_alone(worker, function, runtime_of(settings))
+        return _offer(name, try_alone(worker, function, runtime_of(settings)))
     except Stopped:
         raise
     except ParityError as error:
         return replace(offer, reason=str(error))
-    return offer
+
+
+def _offer(name: str, interface: Interface) -> _Offer:
+    return _Offer(name, interface.function_name, tuple(option.name for option in interface.options))
