@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import pydoc
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
