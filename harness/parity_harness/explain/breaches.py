@@ -21,13 +21,13 @@ _BUDGET = 100
 
 
 def explain_breaches(subject: LiveSubject, found: Sequence[Found], plan: Plan) -> Iterator[Broken]:
-    """A topic that has a finding at the user's own options has no warning."""
+    """A law that has a finding at the user's own options has no warning."""
     groups: dict[tuple[str, str | None], list[Found]] = defaultdict(list)
     for law, case, breach in found:
-        groups[law.topic, f"{law.trial} {breach.sort}" if breach.is_warning else None].append((law, case, breach))
-    for (topic, sort), alike in groups.items():
-        findings = groups.get((topic, None), ())
-        if sort and any(not subject.changed_options(case) for _, case, _ in findings):
+        groups[(law.name, breach.sort or law.trial) if breach.is_warning else (law.topic, None)].append((law, case, breach))
+    always = {law.name for law, case, breach in found if not (breach.is_warning or subject.changed_options(case))}
+    for (name, sort), alike in groups.items():
+        if sort and name in always:
             continue
         needs = _needs(subject, alike, plan)
         law, case, breach = next(iter(needs.values()))

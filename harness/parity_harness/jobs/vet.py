@@ -26,7 +26,7 @@ from parity_harness.model.vetted import Broken, Vetted
 from parity_harness.problems import problem_of
 from parity_harness.relations.laws import NAMES, laws_of
 from parity_harness.relations.laws.base import Law, Unfit
-from parity_harness.search.configurations import ordinary_cases, usual_values
+from parity_harness.search.configurations import needed_options, ordinary_cases, usual_values
 from parity_harness.search.plan import Plan
 from parity_harness.search.trials import Trial, run_trial
 from parity_harness.sides.base import Worker
@@ -132,6 +132,10 @@ def _opened(worker: Worker, vetting: Vetting) -> Iterator[_Opened]:
         _refuse_unknown(function, own, sweep)
         pairing = Mapper(own, own, sweep.given, names=Names(_WHO, _WHO)).pair()
         side.bind(pairing.reference)
+        if needed := needed_options(side, pairing.shared, pairing.fixed):
+            own = replace(own, options=tuple(replace(o, required=o.required or o.name in needed) for o in own.options))
+            pairing = Mapper(own, own, sweep.given, names=Names(_WHO, _WHO)).pair()
+            side.bind(pairing.reference)
         problem, convention = problem_of(pairing.shared), convention_of(own)
         subject = LiveSubject(
             side=side,
@@ -201,6 +205,7 @@ def _counts(trials: Sequence[Trial]) -> dict[str, Count]:
 
 def _unjudged(trials: Sequence[Trial], *, has_findings: bool) -> Iterator[Gap]:
     """A trial that judged nothing is named. If the plain call is among them, nothing was vetted."""
+    judged = {trial.law.name for trial in trials if trial.run}
     for trial in trials:
         reasons = [(why, count) for why, count in trial.set_aside.most_common() if why]
         if not reasons:
@@ -209,7 +214,7 @@ def _unjudged(trials: Sequence[Trial], *, has_findings: bool) -> Iterator[Gap]:
         why = why.splitlines()[0]
         if trial.law.trial == "finite" and not trial.run and not has_findings:
             yield Gap("both_raise", f"No ordinary batch could be tried: {why.removeprefix('where ')}", "error", count)
-        elif trial.run:
+        elif trial.run or (why.startswith("where") and trial.law.name in judged):
             yield Gap("unsupported_call", f"{trial.law.name} on {count} cases, {why}", "detail", count)
         else:
             yield Gap("law", f"{trial.law.name} {why}", "note", count)

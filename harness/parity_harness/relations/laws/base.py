@@ -60,7 +60,7 @@ class Subject(Protocol):
     def differing(
         self, case: Case, expected: Observation, observed: Observation, *, exactly: bool = False
     ) -> frozenset[str]:
-        """Return which of "value" and "gradient" differ by more than rounding, and unless `exactly`, by enough to matter."""
+        """Return which of "value" and "gradient" differ: beyond rounding, and unless `exactly`, enough to matter."""
 
     def fresh(self) -> AbstractContextManager[Subject]:
         """Return the function in a process in which nothing has been called yet."""

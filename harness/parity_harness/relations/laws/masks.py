@@ -98,12 +98,16 @@ class MaskedNaN(_OfMasks):
                 yield _changed(ordinary, {field: where}, lambda field, values, poison=poison: poison)  # type: ignore[misc]
 
     def test(self, subject: Subject, case: Case) -> Breach | None:
-        (poisoned,) = subject.observe(case, call=ACTIVE)
+        (poisoned,) = subject.observe(case)
         if not poisoned.trouble:
             return None
         interface = subject.interface
         masked = {field: _surely_masked(interface, case, field) for field in _per_token(interface, case)}
-        (clean,) = subject.results(_changed(case, masked, lambda field, values: -1.0), call=ACTIVE)
+        (clean,) = subject.results(_changed(case, masked, lambda field, values: -1.0))
+        if interface.output_axes == interface.axes and (clean.value * ~active_tokens(interface, case)).any():
+            (poisoned,) = subject.observe(case, call=ACTIVE)  # it leaves the masked tokens to its caller
+            if not poisoned.trouble:
+                return None
         poisons = {field.name: case.arrays[field.name][where] for field, where in masked.items() if where.any()}
         name, values = max(poisons.items(), key=lambda item: np.nan_to_num(np.abs(item[1]), nan=np.inf).max())
         poison = "NaN" if np.isnan(values).any() else f"{values.min():g}"
@@ -111,7 +115,9 @@ class MaskedNaN(_OfMasks):
             raise Unfit(f"with {poison} in {name}, on which it {poisoned.error}")
         message = f"With {poison} in {name} at a masked token, {_not_finite(interface, poisoned)}"
         shown = {"with -1 there": clean, "as it is": poisoned}
-        return Breach(message, _NAN_HARM, _NAN_REMEDY, poison, shown, is_warning=not self.is_from_a_model)
+        if self.is_from_a_model:
+            return Breach(message, _NAN_HARM, _NAN_REMEDY, poison, shown)
+        return Breach(message, _NAN_HARM, "Its caller must leave that finite", "from the trainer", is_warning=True)
 
 
 class DroppedOverflow(Law):
@@ -216,6 +222,8 @@ def _with_masked_token(subject: Subject, case: Case, at: int) -> tuple[Observati
     plain, padded = subject.results(case, longer, call=ACTIVE)
     axes = {field.name: field.axes.index("token") for field in interface.fields if "token" in field.axes}
     gradients = {name: np.delete(g, at, axes[name]) if name in axes else g for name, g in padded.gradients.items()}
+    if interface.outputs:  # the backward pass weights each output by its position
+        plain, gradients = replace(plain, gradients={}), {}
     value = np.delete(padded.value, at, -1) if "token" in interface.output_axes else padded.value  # type: ignore[arg-type]
     return plain, replace(padded, value=value, gradients=gradients)
 

@@ -81,9 +81,11 @@ class DeadOption(Law):
         option = self.option
         if option.kind in ("choice", "bool"):
             return list(option.choices or (False, True))
-        numbers = {*_NUMBERS.get(option.kind, ()), option.default, option.ge, option.le}
+        if option.kind == "other":
+            return []
+        numbers = {*_NUMBERS[option.kind], option.default, option.ge, option.le}
         return sorted(
-            value for value in numbers if value is not None and option.kind != "other" and not option.problem(value)
+            value for value in numbers if value is not None and not option.problem(value)
         )
 
     def _bases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:

@@ -18,6 +18,7 @@ from parity_harness.problems.ordinary import active_tokens, masking_fields
 from parity_harness.relations.laws.base import Law, Subject, Unfit
 
 _HARM = "The update would change with the micro-batch size or the number of GPUs"
+_UNUSUAL = "Its trainer cuts equal rows, so that matters only to another caller"
 _DIVIDE = "Divide a sum by the whole step's count, not by this micro-batch's, and multiply by the ranks"
 
 
@@ -103,7 +104,7 @@ class Split(Law):
             is_meant = bool(subject.changed_options(case))
             return replace(breach, remedy=remedy, sort="statistic", is_warning=is_meant)
         if self.rows == "unequal" and subject.cuts_equal_rows:
-            return replace(breach, harm="None while its trainer cuts equal rows, as it does", is_warning=True)
+            return replace(breach, harm=_UNUSUAL, sort="unequal", is_warning=True)
         return breach
 
     def _is_given(self, weighting: str | None) -> bool:
