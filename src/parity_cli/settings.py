@@ -46,14 +46,16 @@ class WaiverSetting(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     Or else a `law` of `vet` that it breaks on purpose.
     """
 
-    reason: Text
     quantity: str | None = None
-    law: Text | None = None
+    reason: Text = ""
     min: float = -math.inf
     max: float = math.inf
     value: str | bool | float | list[str | bool | float] | None = None
+    law: Text | None = None
 
     def __post_init__(self) -> None:
+        if not self.reason:
+            raise ValueError("Object missing required field `reason`")
         if (self.quantity is None) == (self.law is None):
             raise ValueError("A waiver names either a `quantity` or a `law`")
         if self.law is not None and (self.min, self.max, self.value) != (-math.inf, math.inf, None):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -284,7 +284,7 @@ class _Configs:
     def filled(self, values: Mapping[str, Any], arguments: Arguments) -> Any:
         key = repr(sorted(values.items()))
         if key not in self._made:
-            self._made[key] = self._make(values)
+            self._made[key] = self._make(values, arguments.options)
         config = self._made[key]
         if TOTALS_TABLE not in arguments.options:
             for name in self._keys:
@@ -294,7 +294,7 @@ class _Configs:
     def forget(self, config: Any) -> None:
         self._made = {key: other for key, other in self._made.items() if other is not config}
 
-    def _make(self, values: Mapping[str, Any]) -> Any:
+    def _make(self, values: Mapping[str, Any], given: Collection[str]) -> Any:
         config = self._class()
         if self._has_table:
             setattr(config, TOTALS_TABLE, {})
@@ -302,7 +302,7 @@ class _Configs:
             owner, _, name = key.rpartition(".")
             if owner and not hasattr(config, owner):
                 setattr(config, owner, Config())
-            if value is not None or not hasattr(getattr(config, owner) if owner else config, name):
+            if value is not None or key in given or not hasattr(getattr(config, owner) if owner else config, name):
                 setattr(
                     getattr(config, owner) if owner else config, name, dict(value) if type(value) is dict else value
                 )

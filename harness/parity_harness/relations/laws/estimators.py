@@ -157,8 +157,10 @@ def _scores(interface: Interface, case: Case) -> Array:
 
 
 def _has_ties(interface: Interface, case: Case) -> bool:
-    """An estimator that picks the best answer may pick either of two."""
-    return "reward" in interface.by_role and len(set(_scores(interface, case))) < interface.shape(case)[0]
+    """A function that picks the best answer, or the top tokens, may pick either of two that are alike."""
+    fields = [field for field in interface.present(case) if field.role in ("reward", "advantage", "new")]
+    sums = [case.arrays[field.name].reshape(interface.shape(case)[0], -1).sum(-1) for field in fields]
+    return any(len(set(rows)) < len(rows) for rows in sums)
 
 
 def _with_scores(interface: Interface, case: Case, scores: Array) -> Case:

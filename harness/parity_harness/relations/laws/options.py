@@ -18,11 +18,11 @@ from parity_harness.problems.drawing import draw_option, draw_totals, generator,
 from parity_harness.relations.laws.base import Law, Subject, Unfit
 from parity_stubs.option import Option
 
-# Options that are meant to change only the speed, the memory or what is logged.
+# Options that are meant to change only the speed, the memory, the schedule or what is logged.
 _NOT_OF_THE_RESULT = re.compile(
     r"(^|_)(chunk(s|ed)?|block|tile|compiled?|in_?place|triton|fused|liger|flash|kernel|backend|impl|checkpoint\w*"
     r"|offload|verbose|debug|validate|check|strict|warn\w*|metrics?|stats|detach|dtype|fp32|float32|upcast)(_|$)"
-    r"|^(_|log_(?!ratio|prob)|return_|with_|compute_|calculate_entropy|output_)|(?<!global_)batch_size$"
+    r"|^(_|log_(?!ratio|prob)|return_|with_|compute_|calculate_entropy|output_)|(?<!global_)batch_size$|^steps_per_"
 )
 _NUMBERS = {"float": (1e-6, 0.01, 0.3, 0.9, 1.0001, 1.5, 3.0, 1e4, 0.0), "int": (1, 2, 3, 64, 100_000)}
 _SETTINGS = 96
@@ -84,9 +84,7 @@ class DeadOption(Law):
         if option.kind == "other":
             return []
         numbers = {*_NUMBERS[option.kind], option.default, option.ge, option.le}
-        return sorted(
-            value for value in numbers if value is not None and not option.problem(value)
-        )
+        return sorted(value for value in numbers if value is not None and not option.problem(value))
 
     def _bases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
         """Yield batches of every kind, under settings that take each choice in turn and draw the rest."""
