@@ -12,16 +12,15 @@ import numpy as np
 
 from parity_harness.jobs.compare import Check
 from parity_harness.jobs.pairs import Pair, Sides, bound_pair, describe_alone
-from parity_harness.judge.outcome import Outcome
-from parity_harness.model.case import Case, Totals
+from parity_harness.jobs.port_limits import CUTS, as_part, further_differences
 from parity_harness.model.function import Function
 from parity_harness.model.interface import Interface
 from parity_harness.model.result import Finding, Ported
 from parity_harness.problems.spread import spread_case
+from parity_harness.search.dependence import numbers_in_use, reads
 from parity_harness.search.distance import Settings, Trial, Trials
 from parity_harness.search.plan import needed_changes
 from parity_harness.search.settings import SettingsSearch
-from parity_harness.search.sweep import Sweeper
 from parity_harness.sides.base import Worker
 from parity_harness.sides.channel import Stopped
 from parity_harness.sides.forked import ForkedSide
@@ -110,10 +109,12 @@ class _Port:
         self.worker.show("Explaining")
         result = check.result()
         options = self.roles.destination.options
-        acting = {item.name for item in options if item.kind != "other" and search.matters(settings, item)}
+        acting = {item.name for item in options if search.matters(settings, item)}
         error = search.trials.relative_error(search.active[0], settings)
         findings = result.findings or tuple(self._unseen_by_the_check(settings))
-        differences = () if findings else (*result.differences, *self._beyond_whole_steps(settings))
+        unread = self._unread(settings)
+        further = further_differences(self.roles, lambda roles: self._pair(roles, settings))
+        differences = () if findings else (*result.differences, *further)
         defaults = self.roles.destination.defaults
         changed = {name: value for name, value in settings.items() if name not in defaults or value != defaults[name]}
         return Ported(
@@ -122,6 +123,7 @@ class _Port:
             changed=changed,
             kept={name: settings[name] for name in settings if name in acting and name not in changed},
             relative_error=error,
+            unread=unread,
         )
 
     def _describe(self, side: ForkedSide) -> Interface:
@@ -150,22 +152,9 @@ class _Port:
         first, *reserve = answered
         if entropy := shared.by_role.get("entropy"):
             reserve.append(Trial(first.case, first.case.with_array(entropy.name, 2 * first.case.arrays[entropy.name])))
-        values = {**self.roles.source.defaults, **self.given}
-        hints = [*_numbers(self.given), *_numbers({name: values[name] for name in self._acting(first, values)})]
-        return SettingsSearch(trials, self.roles.destination, [*dict.fromkeys(hints)], fixed, [first], reserve)
-
-    def _acting(self, trial: Trial, values: Settings) -> Iterator[str]:
-        """Yield those of the source's numbers that change its result."""
-        binding = self.roles.pair(self.given, {}).reference
-        for name, value in values.items():
-            moved = [{}, *({binding.options[name]: value * factor} for factor in (0.5, 2) if type(value) is float)]
-            plain, *others = trial.run(self.source, binding.shared, moved) if moved[1:] else [None]
-            if (
-                type(value) is int
-                or isinstance(value, list | tuple)
-                or any(not np.array_equal(plain, o) for o in others)
-            ):
-                yield name
+        acting, idle = numbers_in_use(self.source, pair.pairing.reference, first.case)
+        hints = [*dict.fromkeys([*acting, math.inf, *idle])]
+        return SettingsSearch(trials, self.roles.destination, hints, fixed, [first], reserve)
 
     def _reads_only_the_sampler(self) -> bool:
         """Tell whether one side's ratio is against the sampler's logprobs, which the other can only take as its old."""
@@ -173,25 +162,24 @@ class _Port:
         takers = [side for side, own in sides if {"old", "sampler"} <= own.by_role.keys()]
         if len(takers) != 1 or not all("old" in own.by_role for _, own in sides):
             return False
-        shared, case = self.search.trials.interface, self.search.active[0].case
+        return self._reads(takers[0], "sampler", self.search.start) and not self._reads(
+            takers[0], "old", self.search.start
+        )
 
-        def result(role: str, factor: float) -> Any:
-            name = shared.by_role[role].name
-            moved = Trial(case.with_array(name, case.arrays[name] * factor))
-            return moved.run(takers[0], shared, [self.search.start])[0]
+    def _reads(self, side: ForkedSide, role: str, settings: Settings) -> bool:
+        name = self.search.trials.interface.by_role[role].name
+        return reads(side, self.search.active[0].case.with_options(settings), name)
 
-        plain = result("old", 1.0)
-        return np.array_equal(plain, result("old", 1.5)) and not np.array_equal(plain, result("sampler", 1.5))
+    def _unread(self, settings: Settings) -> tuple[str, ...]:
+        fields = (item for item in self.search.trials.interface.fields if item.role in ("ref", "sampler", "entropy"))
+        sides = (self.source, self.destination)
+        return tuple(item.name for item in fields if not any(self._reads(side, item.role, settings) for side in sides))
 
     def _further_trials(self) -> list[Trial]:
         """Return what decides between settings that fit: the batch as a part of a step, and then the value."""
         first, shared = self.search.active[0].case, self.search.trials.interface
-        parts = [Trial(_as_part(shared, first, more_rows)) for more_rows in (0, 3)] if self._has_totals else []
+        parts = [Trial(as_part(shared, first, more_rows)) for more_rows in CUTS] if self.roles.has_totals else []
         return [*parts, Trial(first, of_value=True)]
-
-    @property
-    def _has_totals(self) -> bool:
-        return bool(self.roles.source.totals or self.roles.destination.totals)
 
     def _check(self, settings: Settings, fits: bool) -> Check:
         """Settings that are known not to fit need only a case that shows it."""
@@ -208,22 +196,6 @@ class _Port:
             message = f"The entropy has another weight in {names.candidate} than in {names.reference}"
             yield Finding("gradient_accuracy", f"{message}, and in training it has a gradient", "gradient")
 
-    def _beyond_whole_steps(self, settings: Settings) -> Iterator[Finding]:
-        """Yield how the gradients differ on ordinary batches that are parts of a step, or have per-token advantages."""
-        if self._has_totals:
-            pair = self._pair(replace(self.roles, in_parts=True), settings)
-            shared = pair.pairing.shared
-            for more_rows, when in ((0, "In a step of several micro-batches"), (3, "If micro-batches differ in rows")):
-                cases = [_as_part(shared, case, more_rows) for case in _ordinary_cases(pair)]
-                if found := _first_difference(pair, cases, when):
-                    yield found
-                    break
-        sides = (self.roles.source, self.roles.destination)
-        if all("advantage" in side.by_role and len(side.by_role["advantage"].axes) > 1 for side in sides):
-            pair = self._pair(replace(self.roles, token_advantages=True), settings)
-            if found := _first_difference(pair, _ordinary_cases(pair), "If advantages vary within a row"):
-                yield found
-
 
 def _settings_of(interface: Interface, given: Mapping[str, Any], who: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the source's settings, with what its trainer demands beside them, and then the rest of `given`."""
@@ -233,38 +205,3 @@ def _settings_of(interface: Interface, given: Mapping[str, Any], who: str) -> tu
         if option.name not in settings and (option.required or option.unread):
             raise ParityError(f"{who} has no default for {option.name}. Add --set {option.name}=VALUE.")
     return settings, rest
-
-
-def _numbers(settings: Settings) -> Iterator[float]:
-    for value in settings.values():
-        items = value if isinstance(value, list | tuple) else [value]
-        yield from (float(item) for item in items if type(item) in (int, float) and math.isfinite(item))
-
-
-def _as_part(interface: Interface, case: Case, more_rows: int) -> Case:
-    """Return the case as one of 6 micro-batches, on 2 ranks. The others hold more tokens, and `more_rows` in all."""
-    active = interface.active(case)
-    return replace(case, totals=Totals(8 * int(active.sum()), 6 * len(active) + more_rows, ranks=2, micro_batches=3))
-
-
-def _ordinary_cases(pair: Pair) -> list[Case]:
-    problem = pair.comparison.problem
-    return list(filter(problem.is_ordinary, problem.seeded_cases(0, ["float64"])))
-
-
-def _first_difference(pair: Pair, cases: Sequence[Case], when: str) -> Finding | None:
-    tally = pair.new_tally()
-    list(Sweeper(pair.comparison, tally).run(cases))
-    is_even = {_is_even(pair.pairing.shared, case) for case in cases}
-
-    def concerns(failure: Outcome) -> bool:
-        return "gradient" in failure.judgment.parts and _is_even(pair.pairing.shared, failure.case) in is_even
-
-    found = next(iter(replace(pair.explainer(tally), concerns=concerns).findings()), None)
-    return found and replace(found, message=f"{when}, {found.message[0].lower()}{found.message[1:]}", cases=None)
-
-
-def _is_even(interface: Interface, case: Case) -> bool:
-    """Tell whether every micro-batch of the step may hold as many rows as this one."""
-    totals = case.totals
-    return totals is None or totals.sequences == len(interface.active(case)) * totals.ranks * totals.micro_batches

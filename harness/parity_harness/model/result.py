@@ -167,7 +167,7 @@ class Diffed:
 class Ported:
     """`given` are the source's settings. Of the destination's, `kept` are those that matter and keep their defaults.
 
-    `relative_error` is that of the gradient, in norm, on one ordinary batch.
+    `relative_error` is that of the gradient, in norm, on one ordinary batch. Neither side reads the `unread` inputs.
     """
 
     compared: Compared
@@ -175,6 +175,7 @@ class Ported:
     changed: dict[str, Any]
     kept: dict[str, Any]
     relative_error: float
+    unread: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

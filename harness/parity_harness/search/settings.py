@@ -20,11 +20,13 @@ _GAIN = 0.98
 # A number that the source has in its code, and not among its options, is looked for up to so many digits.
 _DIGITS = 4
 _DECADES = range(-5, 4)
+# A bound that nothing reaches, for a function that infinity would turn to NaN.
+_WIDE = 1e9
 
 
 @dataclass
 class SettingsSearch:
-    """`hints` are the source's numbers, and `fixed` is what the user has set of the destination.
+    """`hints` are the numbers to try first, and `fixed` is what the user has set of the destination.
 
     The search steers by the `active` trials. One in `reserve` joins them once it refutes settings that fit those.
     """
@@ -39,7 +41,7 @@ class SettingsSearch:
 
     @property
     def start(self) -> Settings:
-        options = [option for option in self.interface.options if option.kind != "other"]
+        options = [option for option in self.interface.options if option.kind != "other" or _is_a_range(option)]
         settings = {option.name: option.default for option in options} | required_options(options) | dict(self.fixed)
         return settings | needed_changes(self.interface, settings, self.fixed)
 
@@ -75,7 +77,12 @@ class SettingsSearch:
 
     def matters(self, settings: Settings, option: Option) -> bool:
         """Tell whether some other value of an option would change the result."""
-        values = self._values(option) if option.kind in ("choice", "bool") else self._extremes(option)
+        if option.name not in settings:
+            return False
+        if option.kind in ("float", "int"):
+            values = _allowed(option, [0.01, 1.1, 7.0, plain_value(option)])[:3]
+        else:
+            values = [[0.9, 1.1]] if _is_a_range(option) else _allowed(option, option.choices or (False, True))
         tried = [{**settings, option.name: value} for value in values]
         return any(math.isfinite(d) and d != self.distance(settings) for d in self.trials.distances(self.active, tried))
 
@@ -85,7 +92,8 @@ class SettingsSearch:
 
     @property
     def _numbers(self) -> list[Option]:
-        return [o for o in self.interface.options if o.kind in ("float", "int") and o.name not in self.fixed]
+        free = (option for option in self.interface.options if option.name not in self.fixed)
+        return [option for option in free if option.kind in ("float", "int") or _is_a_range(option)]
 
     def _is_over(self, settings: Settings) -> bool:
         return not self.distance(settings) or self.trials.runs > self._limit
@@ -125,7 +133,7 @@ class SettingsSearch:
         """Set each number digit by digit, so that of those which fit, the shortest is found."""
         best = settings
         for option in self._numbers:
-            if self._is_over(best) or not self.matters(best, option):
+            if self._is_over(best) or _is_a_range(option) or not self.matters(best, option):
                 continue
             values = [float(f"{digit}e{decade}") for decade in _DECADES for digit in (1, 2, 3, 5, 7)]
             found = best
@@ -155,11 +163,11 @@ class SettingsSearch:
         return others[distances.index(min(distances))] if is_better else settings
 
     def _moves(self, settings: Settings, option: Option) -> list[Settings]:
-        return self._with_each(settings, option, self._values(option))
+        return self._with_each(settings, option, self._values(option, settings))
 
     def _with_each(self, settings: Settings, option: Option, values: Sequence[Any]) -> list[Settings]:
         """Return the settings with each value that the trainer allows, and with whatever else it then demands."""
-        moves = []
+        moves: list[Settings] = []
         for value in _allowed(option, values):
             moved = {**settings, option.name: value}
             for _ in range(2):  # what is demanded may have demands of its own
@@ -168,19 +176,24 @@ class SettingsSearch:
                 moves.append(moved)
         return moves
 
-    def _values(self, option: Option) -> list[Any]:
+    def _values(self, option: Option, settings: Settings) -> list[Any]:
         """A trainer may give a bound as a ratio, or as its distance from 1, and may leave it out by making it wide."""
         if option.kind in ("choice", "bool"):
-            return _allowed(option, [*(option.choices or (False, True)), None])
+            return [*(option.choices or (False, True)), None]
         derived = [float(f"{value:.12g}") for hint in self.hints for value in (hint - 1, hint + 1, 1 - hint)]
-        numbers = [*self.hints, 0.0, 1.0, *(value for value in derived if value > 0), math.inf, 1e9]
-        return _allowed(option, [self.start.get(option.name), None, *numbers])
+        numbers = [*self.hints, 0.0, 1.0, *(value for value in derived if value > 0), _WIDE]
+        if _is_a_range(option):
+            low, high = settings[option.name]
+            return [*([number, high] for number in numbers), *([low, number] for number in numbers)]
+        return [option.default, None, *numbers]
 
-    def _extremes(self, option: Option) -> list[Any]:
-        return _allowed(option, [plain_value(option), 0.01, 1.1, 0.9, 7.0])[:3]
+
+def _is_a_range(option: Option) -> bool:
+    ends = option.default if isinstance(option.default, list | tuple) else ()
+    return len(ends) == 2 and all(type(end) in (int, float) for end in ends)
 
 
 def _allowed(option: Option, values: Sequence[Any]) -> list[Any]:
     if option.kind == "int":
         values = [int(value) if isinstance(value, float) and value.is_integer() else value for value in values]
-    return [value for value in dict.fromkeys(values) if option.problem(value) is None]
+    return list({repr(value): value for value in values if option.problem(value) is None}.values())

@@ -31,6 +31,10 @@ class ByRole:
     in_parts: bool = False
     token_advantages: bool = False
 
+    @property
+    def has_totals(self) -> bool:
+        return bool(self.source.totals or self.destination.totals)
+
     def pair(self, source: Mapping[str, Any], destination: Mapping[str, Any]) -> Pairing:
         """Hold each side at its own settings. The options of a case go to the destination alone."""
         self._refuse_other_kinds()

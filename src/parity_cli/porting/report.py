@@ -9,10 +9,10 @@ from typing import Any
 from parity_cli.checking.findings import finding_message
 from parity_cli.checking.gaps import cases_data, gap_blocks, gap_warnings, gaps_data, not_checked
 from parity_cli.checking.provenance import origin_data, origin_text, provenance_data, provenance_rows
-from parity_cli.reports.model import Block, Facts, Message, Report, Text
+from parity_cli.reports.model import Block, Facts, Message, Report, Table, Text
 from parity_cli.wording import counted
 from parity_harness.jobs.pairs import Sides
-from parity_harness.model.result import Ported
+from parity_harness.model.result import Finding, Ported
 from parity_harness.trainers import convention_of, short_name
 
 # What is said of an adapter's own code, and means nothing between two trainers.
@@ -24,8 +24,8 @@ def port_report(result: Ported, sides: Sides, sources: tuple[str, str], better: 
     compared = result.compared
     source, destination = (binding.own for binding in compared.bindings)
     names = sides.names.reference, sides.names.candidate
-    findings = [finding_message(replace(item, cases=None), compared, names) for item in compared.findings]
-    differences = [finding_message(replace(item, cases=None), compared, names) for item in compared.differences]
+    findings = [_message(item, result, names) for item in compared.findings]
+    differences = [_on_few_lines(_message(item, result, names)) for item in compared.differences]
     gaps = [gap for gap in compared.gaps if gap.kind not in _NOT_SAID]
     notes, details = gap_blocks(gaps)
     lines = convention_of(destination).as_settings(destination, result.changed)
@@ -60,6 +60,27 @@ def port_report(result: Ported, sides: Sides, sources: tuple[str, str], better: 
         },
         closing=_closing(result),
     )
+
+
+def _message(finding: Finding, result: Ported, names: tuple[str, str]) -> Message:
+    """Its case leaves out the inputs that neither side reads."""
+    example = finding.example
+    if example:
+        arrays = {name: array for name, array in example.case.arrays.items() if name not in result.unread}
+        example = replace(example, case=replace(example.case, arrays=arrays))
+    message = finding_message(replace(finding, example=example, cases=None), result.compared, names)
+    return replace(message, file=None, line=None)
+
+
+def _on_few_lines(message: Message) -> Message:
+    """Turn the table of both sides' numbers into one line, so that several differences fit a screen."""
+
+    def line(table: Table) -> Text:
+        _, first, second = table.header
+        numbers = (f"{label} {ours} and {theirs}" for label, ours, theirs in table.rows)
+        return Text(f"In {first} and {second}: {'; '.join(numbers)}")
+
+    return replace(message, blocks=[line(block) if isinstance(block, Table) else block for block in message.blocks])
 
 
 def _settings_block(result: Ported, lines: list[str], who: str) -> Block:
