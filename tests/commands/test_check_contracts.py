@@ -36,6 +36,11 @@ def test_exact_takes_the_bundled_adapter_and_refuses_another_order_of_summing(so
     assert_code(check(*source, "--adapter", adapter(REGROUPED), "--contract", "exact"), 1)
 
 
+def test_a_contract_without_float64_still_tries_the_adapters_own_constants(source):
+    at_one_length = DOUBLED.replace("2 *", "(1 + (len(inputs.advantages) == 777)) *")
+    assert_code(check(*source, "--adapter", adapter(at_one_length), "--contract", "rl-kernel"), 1)
+
+
 def test_exact_needs_live_code():
     assert_error(check("--contract", "exact"), "a recording cannot serve it", "--upstream-rev")
 

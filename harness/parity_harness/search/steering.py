@@ -108,7 +108,8 @@ class Steering:
             if counts and interface.tokens(case) > 2:
                 yield self._repeated(case, interface.axes[0], max(counts))
 
-        plain = self._case(lines[0].at(np.array([-0.5, -0.75, -1.0, -3.0])), {}, "float64")
+        widest = "float64" if "float64" in self.rules.dtypes else "float32"
+        plain = self._case(lines[0].at(np.array([-0.5, -0.75, -1.0, -3.0])), {}, widest)
         for constant in constants:
             for option, value in itertools.product(interface.options, (constant / 2, constant, constant * 2)):
                 if option.kind == "float" and 1e-12 < value < 1e6 and not option.problem(value):
