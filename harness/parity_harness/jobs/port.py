@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,30 +46,41 @@ def port(
         return _Port(worker, sides, stack).run()
 
 
+class Nearness(NamedTuple):
+    """The distance is 0 for settings that fit. Of those, the ones with fewer changes come first."""
+
+    distance: float
+    changes: int
+
+
 def nearest_of(
     worker: Worker, sides: Sides, destinations: Sequence[Function], *, thorough: bool = True
-) -> tuple[float, Function]:
-    """Return the first destination that fits, or else the nearest, with its distance. A misfit in kind is left out."""
+) -> tuple[Nearness, Function]:
+    """Return the nearest of several destinations. With `thorough`, the best few are searched again if none fits."""
+    ranked = []
+    for destination in destinations:
+        ranked.append((_nearness(worker, replace(sides, candidate=destination), thorough=False), destination))
+        if ranked[-1][0] <= Nearness(0.0, 1):
+            break
+    ranked.sort(key=lambda item: item[0])
+    if thorough and ranked[0][0].distance:
+        shortlist = (replace(sides, candidate=destination) for _, destination in ranked[:_SHORTLIST])
+        ranked = [(_nearness(worker, each, thorough=True), each.candidate) for each in shortlist]
+    return min(ranked, key=lambda item: item[0])
 
-    def distance(destination: Function, thorough: bool) -> float:
-        with np.errstate(all="ignore"), ExitStack() as stack:
-            try:
-                search = _Port(worker, replace(sides, candidate=destination), stack).search
-                return search.distance(search.nearest(thorough=thorough))
-            except Stopped:
-                raise
-            except ParityError:
-                return math.inf
 
-    for is_thorough in (False, True)[: 1 + thorough]:
-        ranked = []
-        for destination in destinations:
-            ranked.append((distance(destination, is_thorough), destination))
-            if not ranked[-1][0]:
-                return ranked[-1]
-        ranked.sort(key=lambda item: item[0])
-        destinations = [destination for _, destination in ranked[:_SHORTLIST]]
-    return ranked[0]
+def _nearness(worker: Worker, sides: Sides, *, thorough: bool) -> Nearness:
+    """A destination that is of another kind, or cannot be loaded, is infinitely far."""
+    with np.errstate(all="ignore"), ExitStack() as stack:
+        try:
+            search = _Port(worker, sides, stack).search
+            settings = search.nearest(thorough=thorough)
+            changes = sum(value != search.start.get(name) for name, value in settings.items())
+            return Nearness(search.distance(settings), changes)
+        except Stopped:
+            raise
+        except ParityError:
+            return Nearness(math.inf, 0)
 
 
 class _Port:
@@ -109,7 +120,7 @@ class _Port:
         self.worker.show("Explaining")
         result = check.result()
         options = self.roles.destination.options
-        acting = {item.name for item in options if search.matters(settings, item)}
+        acting = {item.name: search.in_effect(settings, item) for item in options if search.matters(settings, item)}
         error = search.trials.relative_error(search.active[0], settings)
         findings = result.findings or tuple(self._unseen_by_the_check(settings))
         unread = self._unread(settings)
@@ -121,7 +132,7 @@ class _Port:
             compared=replace(result, findings=findings, differences=differences),
             given=self.given,
             changed=changed,
-            kept={name: settings[name] for name in settings if name in acting and name not in changed},
+            kept={name: value for name, value in acting.items() if name not in changed},
             relative_error=error,
             unread=unread,
         )

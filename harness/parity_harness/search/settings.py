@@ -86,6 +86,18 @@ class SettingsSearch:
         tried = [{**settings, option.name: value} for value in values]
         return any(math.isfinite(d) and d != self.distance(settings) for d in self.trials.distances(self.active, tried))
 
+    def in_effect(self, settings: Settings, option: Option) -> Any:
+        """Return an option's value, or if that is None, the one number that the function is seen to use in its place."""
+        if settings[option.name] is not None or option.kind != "float":
+            return settings[option.name]
+        numbers = filter(None, _allowed(option, self._values(option, settings)))
+        for number in (item for item in numbers if not self.distance({**settings, option.name: item})):
+            tried = [{**settings, option.name: number * factor} for factor in (1.0, 0.9, 1.1)]
+            same, lower, higher = self.trials.distances([*self.active, *self.reserve], tried)
+            if not same and lower and higher:
+                return number
+        return None
+
     @property
     def _switches(self) -> list[Option]:
         return [o for o in self.interface.options if o.kind in ("choice", "bool") and o.name not in self.fixed]

@@ -31,7 +31,8 @@ def port_report(result: Ported, sides: Sides, sources: tuple[str, str], better: 
     lines = convention_of(destination).as_settings(destination, result.changed)
 
     facts = [(f"Set in {names[0]}", _listed(result.given))] if result.given else []
-    facts += [(f"Defaults of {names[1]} that matter", _listed(result.kept))] if result.kept and not findings else []
+    in_use = {name: value for name, value in result.kept.items() if value}
+    facts += [(f"Defaults of {names[1]} to keep", _listed(in_use))] if in_use and not findings else []
     facts += [("Try instead", f"{short_name(better)}, which fits")] if better else []
     facts += [row for block in notes if isinstance(block, Facts) for row in block.rows]
     origins = [("From", origin_text(sides.reference.origin)), ("To", origin_text(sides.candidate.origin))]

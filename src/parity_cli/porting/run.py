@@ -12,7 +12,7 @@ from parity_cli.reports.model import Report
 from parity_cli.settings import Settings
 from parity_cli.upstream import Upstream
 from parity_cli.upstream.named import Sources, short_name
-from parity_cli.worker import start_worker
+from parity_cli.worker import Worker, start_worker
 from parity_harness import trainers
 from parity_harness.jobs.pairs import Sides
 from parity_harness.jobs.port import nearest_of, port
@@ -76,10 +76,16 @@ def run_port(source: str, destination: str, settings: Settings, log: str | None 
         result = port(worker, sides)
         better = None
         if result.compared.findings and is_named and candidate.interface:
-            others = [other for other in _alike(reference, second, settings) if other.interface != candidate.interface]
-            distance, nearest = nearest_of(worker, sides, others, thorough=False) if others else (1.0, candidate)
-            better = nearest.interface.target if nearest.interface and not distance else None
+            better = _another_that_fits(worker, sides, _alike(reference, second, settings))
     return replace(port_report(result, sides, (first.source, second.source), better), strict=settings.strict)
+
+
+def _another_that_fits(worker: Worker, sides: Sides, functions: list[Function]) -> str | None:
+    others = [function for function in functions if function.interface != sides.candidate.interface]
+    if not others:
+        return None
+    nearness, nearest = nearest_of(worker, sides, others, thorough=False)
+    return nearest.interface.target if nearest.interface and not nearness.distance else None
 
 
 def _alike(reference: Function, end: _End, settings: Settings) -> list[Function]:
