@@ -24,7 +24,9 @@ def explain_breaches(subject: LiveSubject, found: Sequence[Found], plan: Plan) -
     """A law that has a finding at the user's own options has no warning."""
     groups: dict[tuple[str, str | None], list[Found]] = defaultdict(list)
     for law, case, breach in found:
-        groups[(law.name, breach.sort or law.trial) if breach.is_warning else (law.topic, None)].append((law, case, breach))
+        groups[(law.name, breach.sort or law.trial) if breach.is_warning else (law.topic, None)].append(
+            (law, case, breach)
+        )
     always = {law.name for law, case, breach in found if not (breach.is_warning or subject.changed_options(case))}
     for (name, sort), alike in groups.items():
         if sort and name in always:
@@ -52,7 +54,7 @@ def _needs(subject: LiveSubject, alike: Sequence[Found], plan: Plan) -> dict[tup
         options = tuple(subject.changed_options(case).items())
         if not options:
             return {(): (law, case, breach)}
-        if not any(dict(known).keys() == dict(options).keys() for known in needs if _has_a_number(options)):
+        if not any(dict(known).keys() <= dict(options).keys() for known in needs if _has_a_number(known)):
             needs.setdefault(options, (law, case, breach))
     return needs
 

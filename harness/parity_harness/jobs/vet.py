@@ -168,12 +168,13 @@ def _told(interface: Interface) -> set[str]:
 
 def _names(side: ForkedSide, vetting: Vetting, interface: Interface) -> CodeNames:
     """A function that stands in for a trainer's is handed all of that one's config, and need not use it all."""
+    names = side.code_names()
     if vetting.function.interface is not None:
-        return CodeNames()
+        return CodeNames(read_by_trainer=names.read_by_trainer)
     shared = {option.name for option in interface.options if "." in option.name}
     if vetting.target and interface.convention != PLAIN.name:
         shared |= {option.name for option in vetting.target.options}
-    return replace(side.code_names(), shared=frozenset(shared))
+    return replace(names, shared=frozenset(shared))
 
 
 def _trials(worker: Worker, opened: _Opened, batches: Sequence[Case]) -> Iterator[Trial]:

@@ -12,6 +12,8 @@ from parity_harness.model.interface import Field, Interface
 from parity_harness.problems.drawing import Rng
 
 IGNORED_LABEL = -100
+# TRL keeps the tokens of a tool's output in a mask of their own.
+_TOOL_MASK = "tool_mask"
 _TOKENS = 6
 _WORDS = 7
 _WIDTH = 5
@@ -24,20 +26,24 @@ def ordinary_case(rng: Rng, interface: Interface, *, with_optional: bool = True,
     """`with_turns` masks a token inside each long row, as a tool's output is. A mask is never left out."""
     rows = 2 * _GROUP_SIZE if "reward" in interface.by_role else 4
     mask = np.arange(_TOKENS) < np.array(_LENGTHS[:rows])[:, None]
-    if with_turns:
-        mask[:, 2] &= ~mask[:, 3]
+    is_tool_output = with_turns & mask[:, 3:4] & (np.arange(_TOKENS) == 2)
+    has_tool_mask = with_optional and _TOOL_MASK in interface.names
+    mask = mask if has_tool_mask else mask & ~is_tool_output
     drawn = {answer: _by_role(rng, interface, mask) for answer in dict.fromkeys(f.answer for f in interface.fields)}
     arrays = {}
     for field in interface.fields:
         if with_optional or not field.optional or field.role == "mask":
             values = _laid_out(field, drawn[field.answer][field.role], has_rows="row" in interface.axes)
             arrays[field.name] = round_to(values, "float32") if field.is_float else values
+    if has_tool_mask:
+        arrays[_TOOL_MASK] = _laid_out(interface.by_role["mask"], ~is_tool_output, has_rows="row" in interface.axes)
     return Case(arrays, {}, "float32", "ordinary")
 
 
 def masking_fields(interface: Interface) -> list[Field]:
     """Return the inputs that say which tokens count: masks, and labels with -100."""
-    return [field for field in interface.fields if field.role in ("mask", "label") and "token" in field.axes]
+    fields = [field for field in interface.fields if field.role in ("mask", "label") or field.name == _TOOL_MASK]
+    return [field for field in fields if "token" in field.axes]
 
 
 def active_tokens(interface: Interface, case: Case, answer: str = "") -> Array:

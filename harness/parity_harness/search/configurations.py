@@ -65,10 +65,12 @@ def ordinary_cases(interface: Interface, fixed: Fixed, seeds: int) -> Iterator[C
 
 
 def _alternatives(option: Option) -> list[Any]:
-    """Return the other choices, or a value for a number that is off by default."""
+    """Return the other choices, or a value for a number that does nothing at its default of None, 0 or 1."""
     usual = plain_value(option) if option.required else option.default
     if option.kind in ("choice", "bool"):
         return [value for value in option.choices or (False, True) if value != usual]
+    if usual == 1 and option.kind == "float":
+        return [value for value in (0.875, 1.25) if not option.problem(value)][:1]
     return [] if usual else [plain_value(option)]
 
 

@@ -18,7 +18,9 @@ def laws_of(interface: Interface, told: set[str]) -> list[Law]:
     """Return the trials that fit a function, which is `told` these totals. Those of state come first."""
     laws = [
         state.AfterEarlierCalls(),
-        *(state.Unaffected(INVARIANCES[name]) for name in ("repeat", "after_others", "refilled_buffers")),
+        state.Unaffected(INVARIANCES["repeat"], is_tried_once=True),
+        state.Unaffected(INVARIANCES["after_others"], is_tried_once=False),
+        state.Unaffected(INVARIANCES["refilled_buffers"], is_tried_once=True),
         state.Edits(),
         finite.Finite(),
         gradients.HasGradient(),

@@ -72,8 +72,8 @@ class Law(ABC):
     name: ClassVar[str]
     # Whether it compares two calls, and so means nothing for a function that does not repeat itself.
     compares: ClassVar[bool] = True
-    # Whether it is tried on one batch alone, because it is dear or makes cases of its own.
-    is_tried_once: ClassVar[bool] = False
+    # Whether one batch will do, because it makes cases of its own or seldom depends on the options.
+    is_tried_once = False
     # Whether a smaller case shows it better.
     shrinks: ClassVar[bool] = True
     # The trial's own name, which a counterexample stores.

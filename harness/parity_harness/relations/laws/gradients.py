@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,7 @@ _A_LOSS = "loss|objective|kl|penalty|diverg"
 # Results that a caller uses as constants.
 _A_CONSTANT = "weight|mask|metric|stat|reward|advantage|return|correction|whiten|frac|reject"
 _LOOK_FOR_A_DETACH = "Look for torch.no_grad, detach, item, or a tensor that is built from numbers"
-_OFF_POLICY = (-1.0, -0.25, 0.25, 1.0)
+_OFF_POLICY = (-3.0, -1.0, -0.25, 0.25, 1.0)
 
 
 class _OfGradients(Law):
@@ -72,40 +72,37 @@ class RaisesRewarded(_OfGradients):
         advantages = case.arrays[name].reshape(len(case.arrays[name]) if "row" in interface.axes else 1, -1)
         if not advantages.all() or (np.sign(advantages) != np.sign(advantages[:, :1])).any():
             raise Unfit  # a loss may mix the advantages of a row's tokens
-        plain, opposite, pull = self._pull(subject, case)
-        is_wrong = pull > subject.limits.negligible * np.abs(pull).max()
-        if is_wrong.any() and _predicts_the_next(interface, plain):
+        plain, opposite = subject.results(case, case.with_array(name, -case.arrays[name]), call=SUMMED)
+        change = _slopes(interface, case, plain) - _slopes(interface, case, opposite)
+        pull = (
+            change * np.sign(advantages[:, :1]).reshape(-1, *[1] * (change.ndim - 1)) * active_tokens(interface, case)
+        )
+        if not plain.gradients or _predicts_the_next(interface, plain):
             raise Unfit
-        if is_wrong.any():
+        if (pull > subject.limits.negligible * np.abs(pull).max()).any():
             message = "On policy, its gradient lowers rewarded tokens, or raises penalised ones"
             remedy = "A loss is minimised, so negate the objective. Also see that the ratio is new over old"
             return Breach(message, "The reward would fall", remedy, "sign", {"yours": plain})
-        if pull.any():
+        rewarded = case.with_array(name, np.abs(case.arrays[name]))
+        if not self._is_deaf(subject, rewarded):
             return None
-        if not plain.gradients or np.array_equal(plain.value, opposite.value) or self._is_clipped(subject, case):  # type: ignore[arg-type]
+        # A number that parity chose, and the user did not, may put a ratio of 1 outside the trust region.
+        is_guessed = any(isinstance(value, float) for value in subject.changed_options(case).values())
+        is_guessed |= any(option.required and option.kind == "float" for option in interface.options)
+        others = (_with_log_ratio(interface, rewarded, log_ratio) for log_ratio in _OFF_POLICY)
+        has_ratio = interface.array(case, "old") is not None
+        if is_guessed and not (has_ratio and all(self._is_deaf(subject, other) for other in others)):
             raise Unfit
-        message = "On policy, the advantages change the loss and not its gradient"
-        remedy = "The ratio must keep the new logprobs' graph, and only the old ones are detached"
-        return Breach(message, "The policy would not learn from its rewards", remedy, "zero", {"yours": plain})
+        message = "On policy, a rewarded token's advantage changes the loss and not its gradient"
+        remedy = "Look for a detached ratio, or for a clip that holds on the wrong side"
+        return Breach(message, "The policy would not learn from its rewards", remedy, "zero")
 
-    def _pull(self, subject: Subject, case: Case) -> tuple[Observation, Observation, Array]:
-        """Return both results, and a number for each token that is negative if its advantage moves it rightly."""
-        interface = subject.interface
-        name = interface.by_role["advantage"].name
-        advantages = case.arrays[name]
-        plain, opposite = subject.results(case, case.with_array(name, -advantages), call=SUMMED)
-        change = _slopes(interface, case, plain) - _slopes(interface, case, opposite)
-        signs = np.sign(advantages if advantages.ndim == change.ndim else advantages[:, None])
-        return plain, opposite, change * signs * active_tokens(interface, case)
-
-    def _is_clipped(self, subject: Subject, case: Case) -> bool:
-        """A number that parity chose, and the user did not, may put a ratio of 1 outside the trust region."""
-        interface = subject.interface
-        if any(isinstance(value, float) for value in subject.changed_options(case).values()):
-            return True
-        is_guessed = any(option.required and option.kind == "float" for option in interface.options)
-        others = (_with_log_ratio(interface, case, log_ratio) for log_ratio in _OFF_POLICY)
-        return is_guessed and any(self._pull(subject, other)[2].any() for other in others)
+    def _is_deaf(self, subject: Subject, case: Case) -> bool:
+        """Tell whether larger advantages change the value, and leave the gradient as it is."""
+        name = subject.interface.by_role["advantage"].name
+        plain, larger = subject.results(case, case.with_array(name, 2 * case.arrays[name]), call=SUMMED)
+        is_same = all(np.array_equal(values, larger.gradients.get(key, 0)) for key, values in plain.gradients.items())
+        return is_same and subject.differing(case, plain, larger) == {"value"}
 
 
 class PullsToReference(_OfGradients):
@@ -125,10 +122,7 @@ class PullsToReference(_OfGradients):
     def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
         halves = {field.name: np.log(0.5) for field in interface.fields if field.role in LOGPROBS}
         zeros = {field.name: 0.0 for field in interface.fields if field.role == "advantage"}
-        filled = {
-            n: np.full_like(ordinary.arrays[n], value) for n, value in (halves | zeros).items() if n in ordinary.arrays
-        }
-        yield replace(ordinary, arrays=ordinary.arrays | filled)
+        yield _filled(ordinary, halves | zeros)
 
     def test(self, subject: Subject, case: Case) -> Breach | None:
         interface = subject.interface
@@ -173,11 +167,10 @@ class PrefersChosen(_OfGradients):
         return {"chosen", "rejected"} <= answers and (not interface.outputs or is_named(interface, "loss"))
 
     def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
-        """With no margin yet, every preference loss wants more of one."""
+        """Every preference loss wants more margin where the rejected answer is far ahead. Near 0, some do not."""
         fields = [field for field in interface.present(ordinary) if field.role in LOGPROBS]
-        yield replace(
-            ordinary, arrays=ordinary.arrays | {f.name: np.full_like(ordinary.arrays[f.name], -1) for f in fields}
-        )
+        levels = {field.name: -6.0 if (field.role, field.answer) == ("new", "chosen") else -1.0 for field in fields}
+        yield _filled(ordinary, levels)
 
     def test(self, subject: Subject, case: Case) -> Breach | None:
         interface = subject.interface
@@ -218,6 +211,11 @@ class PullsToReturns(_OfGradients):
         return None if along > 0 else breach
 
 
+def _filled(case: Case, values: Mapping[str, float]) -> Case:
+    filled = {name: np.full_like(array, values[name]) for name, array in case.arrays.items() if name in values}
+    return replace(case, arrays=case.arrays | filled)
+
+
 def _policy(interface: Interface) -> str | None:
     """Return the input whose gradient shows which way each token is moved."""
     roles = interface.by_role
@@ -255,4 +253,4 @@ def _with_log_ratio(interface: Interface, case: Case, log_ratio: float) -> Case:
         new = np.take_along_axis(logits, _ids(interface, case), -1)[..., 0] - np.logaddexp.reduce(logits, axis=-1)
     others = [field for field in interface.present(case) if field.role in LOGPROBS[1:]]
     alike = [field.name for field in others if case.arrays[field.name].shape == new.shape]
-    return replace(case, arrays=case.arrays | {name: np.minimum(new - np.float32(log_ratio), 0) for name in alike})
+    return replace(case, arrays=case.arrays | {name: new - np.float32(log_ratio) for name in alike})

@@ -83,6 +83,7 @@ class MaskedNaN(_OfMasks):
 
     def __init__(self, *, is_from_a_model: bool) -> None:
         self.is_from_a_model = is_from_a_model
+        self.is_tried_once = not is_from_a_model
         self.trial = "masked_nan" if is_from_a_model else "masked_nan_from_the_trainer"
         self.roles = _FROM_A_MODEL if is_from_a_model else _FROM_THE_TRAINER
 
@@ -115,8 +116,12 @@ class MaskedNaN(_OfMasks):
             raise Unfit(f"with {poison} in {name}, on which it {poisoned.error}")
         message = f"With {poison} in {name} at a masked token, {_not_finite(interface, poisoned)}"
         shown = {"with -1 there": clean, "as it is": poisoned}
+        if name in (field.name for field in masked if field.role in _PREDICT_THE_NEXT) and _is_finite(poisoned):
+            raise Unfit  # with such logits the model's own backward pass gives NaN, whatever the loss does
         if self.is_from_a_model:
-            return Breach(message, _NAN_HARM, _NAN_REMEDY, poison, shown)
+            # An input that is not finite is rare. Under options that the user did not ask for, it is too remote to fail.
+            is_remote = not np.isfinite(values).all() and bool(subject.changed_options(case))
+            return Breach(message, _NAN_HARM, _NAN_REMEDY, "remote" if is_remote else poison, shown, is_remote)
         return Breach(message, _NAN_HARM, "Its caller must leave that finite", "from the trainer", is_warning=True)
 
 
@@ -156,7 +161,7 @@ class DroppedOverflow(Law):
         wide, single, double = subject.observe(replace(case, dtype="float64"), alone, doubled, call=SUMMED)
         if narrow.value is None or wide.trouble or single.trouble or np.abs(wide.value) > _MODERATE:  # type: ignore[arg-type]
             raise Unfit
-        is_dropped = bool(np.array_equal(single.value, double.value))  # type: ignore[arg-type]
+        is_dropped = bool(alone.arrays[advantage].all() and np.array_equal(single.value, double.value))  # type: ignore[arg-type]
         fate = "dropped" if is_dropped else "clipped"
         message = f"With a ratio that overflows at a {fate} token, {_not_finite(interface, narrow)}"
         remedy = "Clamp the log-ratio before the exp"
@@ -271,5 +276,9 @@ def _with_first(case: Case, name: str, value: float) -> Case:
 
 
 def _not_finite(interface: Interface, observation: Observation) -> str:
-    is_value = not np.isfinite(observation.value).all()  # type: ignore[arg-type]
-    return f"the {noun(interface) if is_value else 'gradient'} is not finite"
+    return f"the {'gradient' if _is_finite(observation) else noun(interface)} is not finite"
+
+
+def _is_finite(observation: Observation) -> bool:
+    """Tell whether the value is, whatever the gradient."""
+    return observation.value is not None and bool(np.isfinite(observation.value).all())

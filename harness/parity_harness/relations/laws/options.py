@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from parity_harness.model.case import Case, Observation
+from parity_harness.model.case import Array, Case, Observation
 from parity_harness.model.interface import Interface
 from parity_harness.model.vetted import Breach
 from parity_harness.problems import problem_of
@@ -50,6 +50,7 @@ class DeadOption(Law):
     def test(self, subject: Subject, case: Case) -> Breach | None:
         interface, name, names = subject.interface, self.option.name, subject.names
         bases, values, compared = self._bases(interface, case), self._values(), 0
+        is_logged = False
         for size in _AT_ONCE:
             # A setting is tried with three values: the two ends, and one that moves through the rest.
             tried = [
@@ -59,19 +60,23 @@ class DeadOption(Law):
             observed = iter(subject.observe(*itertools.chain(*tried)))
             for cases in tried:
                 results = [result for result in itertools.islice(observed, len(cases)) if result.value is not None]
-                if any(not _is_same(results[0], other) for other in results[1:]):
+                if any(not _is_same(_parts(results[0]), _parts(other)) for other in results[1:]):
                     return None
                 compared += len(results) > 1
+                is_logged |= any(not _is_same(results[0].metrics, other.metrics) for other in results[1:])
             if size > 1 and self._word not in names.mentioned and name in names.shared:
                 raise Unfit  # it belongs to a config that others read too
         if not compared:
             raise Unfit(f"of {name} (it raises on other values)")
         unswept = [option.name for option in interface.options if option.kind == "other" and option.default != {}]
-        if self._word in names.read and (unswept or interface.unchecked):
+        if self._word in names.read_by_trainer or (self._word in names.read and (unswept or interface.unchecked)):
             raise Unfit(f"of {name} (it changed nothing, and may need something that parity does not vary)")
-        message = f"The option {name} changes nothing, in {compared} batches with other settings of the rest"
         harm = "A run that sets it would train as if it had not"
-        return Breach(message, harm, "Pass it on to where it is used, or remove it")
+        remedy = "Pass it on to where it is used, or remove it"
+        if is_logged:
+            return Breach(f"The option {name} changes only the metrics", harm, remedy, name, is_warning=True)
+        message = f"The option {name} changes nothing, in {compared} batches with other settings of the rest"
+        return Breach(message, harm, remedy)
 
     @property
     def _word(self) -> str:
@@ -90,14 +95,16 @@ class DeadOption(Law):
         """Yield batches of every kind, under settings that take each choice in turn and draw the rest."""
         rng = generator("options", self.option.name)
         whole = replace(interface, fields=tuple(replace(field, optional=False) for field in interface.fields))
-        drawn = [case for seed in (0, 1) for case in problem_of(whole).seeded_cases(seed, ["float64"]) if case.size > 3]
+        seeded = (case for seed in itertools.count() for case in problem_of(whole).seeded_cases(seed, ["float64"]))
+        drawn = (case for case in seeded if case.size > 3)
         others = [option for option in interface.options if option.name != self.option.name and option.kind != "other"]
         choices = [{option.name: choice} for option in others for choice in option.choices] or [{}]
         for number in range(_SETTINGS):
-            case = ordinary if number % 2 == 0 else drawn[rng.integers(len(drawn))]
+            case = ordinary if number % 2 == 0 else next(drawn)
             options = dict(ordinary.options)
             for option in others if number else ():
-                options |= _setting(rng, option, number)
+                is_kin = not {*re.split(r"[._]", option.name)}.isdisjoint(re.split(r"[._]", self.option.name))
+                options |= _setting(rng, option, number, is_kin=is_kin)
             options |= choices[number // 2 % len(choices)] if number else {}
             absent = [field.name for field in interface.fields if field.optional and number and rng.random() < 0.15]
             arrays = {name: values for name, values in case.arrays.items() if name not in absent}
@@ -105,18 +112,23 @@ class DeadOption(Law):
             yield replace(case, arrays=arrays, options=options, dtype="float64", totals=totals)
 
 
-def _setting(rng: np.random.Generator, option: Option, number: int) -> dict[str, Any]:
-    """An option may be only the fallback of another, which is used when that one is None."""
+def _setting(rng: np.random.Generator, option: Option, number: int, *, is_kin: bool) -> dict[str, Any]:
+    """One whose name is kin to the tried option's may be its switch, or may fall back on it when it is None."""
     roll = rng.random()
+    if option.kind == "bool" and (is_kin or option.name.startswith("use_")) and number % 4 > 1:
+        return {option.name: True}
     if option.kind in ("choice", "bool"):
-        return {option.name: draw_option(rng, option)} if roll < (0.2, 0.6, 1.0)[number % 3] else {}
+        return {option.name: draw_option(rng, option)} if is_kin or roll < (0.2, 0.6, 1.0)[number % 3] else {}
     if not option.default and roll < 0.6:
         return {option.name: plain_value(option)}
-    if number % 8 == 4 and roll < 0.5 and re.search("low|high|min|max", option.name):
+    if number % 4 == 0 and roll < 0.7 and is_kin:
         return {option.name: None}
     return {option.name: draw_option(rng, option)} if roll > 0.7 else {}
 
 
-def _is_same(first: Observation, second: Observation) -> bool:
-    ours, theirs = ({"": side.value, **side.gradients, **side.metrics} for side in (first, second))
-    return ours.keys() == theirs.keys() and all(np.array_equal(ours[k], theirs[k], equal_nan=True) for k in ours)  # type: ignore[arg-type]
+def _parts(observation: Observation) -> dict[str, Array]:
+    return {"": observation.value, **observation.gradients}
+
+
+def _is_same(first: Mapping[str, Array], second: Mapping[str, Array]) -> bool:
+    return first.keys() == second.keys() and all(np.array_equal(first[k], second[k], equal_nan=True) for k in first)

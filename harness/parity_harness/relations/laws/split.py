@@ -95,9 +95,9 @@ class Split(Law):
 
         breach = self._breach(subject.interface, cut, factor)
         if is_a_divisor:
-            ratios = [factor / weight for weight in best if weight]
-            if np.allclose(ratios, ratios[0], rtol=subject.limits.negligible):
-                breach = replace(breach, message=f"{breach.message}: it is {ratios[0]:.3g} times as large")
+            if all(best) and np.allclose(best, best[0], rtol=subject.limits.negligible, atol=0):
+                message = f"{breach.message}: it is {factor / best[0]:.3g} times as large"
+                breach = replace(breach, message=message, sort="factor")
         elif not self._is_broken_on_equal_tokens(subject, case):
             # A statistic of the micro-batch, such as a quantile. An option that switches one on is meant to.
             remedy = "Take statistics of the batch, such as a mean or a quantile, before it is cut"
@@ -123,6 +123,8 @@ class Split(Law):
             raise Unfit  # trainers differ on whether an empty row is counted
         whole = Totals(int(tokens.sum()), count if axis == "row" else 1)
         totals = replace(whole, ranks=2) if self.over == "ranks" else replace(whole, micro_batches=2)
+        # TRL's steps_per_generation is one more total, which its convention sets unless a case does.
+        case = replace(case, options={name: v for name, v in case.options.items() if not name.startswith("steps_per_")})
         parts = [replace(interface.take(case, axis, place), totals=totals) for place in places]
         first, *others = subject.results(replace(case, totals=whole), *parts)
         if not any(gradient.any() for gradient in first.gradients.values()):

@@ -15,8 +15,8 @@ from parity_harness.relations.laws.base import Law, Subject, Unfit, noun
 
 _HARM = "A micro-batch's update would depend on the calls around it, and a resumed run would not repeat"
 _REMEDY = "Look for a global, a cache, a mutable default, a running statistic or a random draw"
-# More than a warm-up usually counts to before it ends.
-_EARLIER_CALLS = 64
+# Enough to show a schedule that counts calls.
+_EARLIER_CALLS = 16
 
 
 class Edits(Law):
@@ -51,9 +51,10 @@ class Unaffected(Law):
     name = "state"
     compares = False
 
-    def __init__(self, invariance: Invariance) -> None:
+    def __init__(self, invariance: Invariance, *, is_tried_once: bool) -> None:
         self.invariance = invariance
         self.trial = invariance.name
+        self.is_tried_once = is_tried_once
 
     def test(self, subject: Subject, case: Case) -> Breach | None:
         (plain,) = subject.results(case)
@@ -64,7 +65,7 @@ class Unaffected(Law):
 
 
 class AfterEarlierCalls(Law):
-    """What the very first call leaves behind is the same for all later ones, so only two new processes show it."""
+    """What the very first call leaves behind is the same for all later ones, so this is the first law that is tried."""
 
     name = "state"
     trial = "after_earlier_calls"
@@ -79,10 +80,10 @@ class AfterEarlierCalls(Law):
             if option.kind == "float" and values.get(option.name) and not option.problem(values[option.name] / 2):
                 other = other.with_options({option.name: values[option.name] / 2})
         other = replace(other, totals=Totals(1000, 100, ranks=4))
-        with subject.fresh() as first, subject.fresh() as second:
-            (alone,) = first.results(case)
-            shorter = interface.take(other, "token", np.arange(1, interface.shape(case)[-1]))
-            *_, late = second.observe(other, shorter, *[other] * _EARLIER_CALLS, case)
+        shorter = interface.take(other, "token", np.arange(1, interface.shape(case)[-1]))
+        with subject.fresh() as fresh:
+            *_, late = subject.observe(other, shorter, *[other] * _EARLIER_CALLS, case)
+            (alone,) = fresh.results(case)
         return _changed(subject, case, alone, late, "when calls on other batches come before it")
 
 
