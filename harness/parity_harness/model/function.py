@@ -144,12 +144,14 @@ class Loaded:
 class CodeNames:
     """The names that a function's own code mentions, and those of them that it reads.
 
-    `shared` are the options that come in a config which other code reads too.
+    `shared` are the options that come in a config which other code reads too. `read_by_trainer` are those that
+    its trainer's step looks up, perhaps only under a setting that parity holds fixed.
     """
 
     mentioned: frozenset[str] = frozenset()
     read: frozenset[str] = frozenset()
     shared: frozenset[str] = frozenset()
+    read_by_trainer: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -98,7 +99,9 @@ class Server:
         )
 
     def code_names(self) -> CodeNames:
-        return code_names(self.object)
+        own = self.runner.binding.own
+        read = convention_of(own).options_read(self.object, own, self._context(None, None))
+        return replace(code_names(self.object), read_by_trainer=frozenset(read))
 
     def machine(self) -> Machine:
         versions = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}

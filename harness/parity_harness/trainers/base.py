@@ -97,6 +97,10 @@ class Convention(ABC):
     def bind(self, loaded: Any, interface: Interface, context: Context) -> Call:
         """Return how to call a function, be it the trainer's own or one that was described."""
 
+    def options_read(self, loaded: Any, interface: Interface, context: Context) -> set[str]:
+        """Return the words that a trainer's step looks up in its config, if the call runs part of that step."""
+        return set()
+
     def own_cases(self, interface: Interface, dtypes: Sequence[str]) -> Iterator[Case]:
         """Yield cases that only this trainer has, for two sides that are both called its way."""
         return iter(())

@@ -77,6 +77,9 @@ class StepConvention(Convention):
     def reading(self, loaded: Any, interface: Interface, context: Context) -> Reading:
         return self.read_loaded(Imported(context.function, self.project.package), loaded, interface.target)
 
+    def options_read(self, loaded: Any, interface: Interface, context: Context) -> set[str]:
+        return set(self.reading(loaded, interface, context).code.words)
+
     def fingerprint(self, tree: Tree, interface: Interface) -> str:
         return repr((self.read(tree, interface.target).code.digest(), interface.assumptions))
 
