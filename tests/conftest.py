@@ -60,8 +60,15 @@ rlinf_clone = _clone("RLINF_REPO")
 @pytest.fixture(scope="session")
 def verl_wheels():
     """Return verl's wheels by version."""
-    folder = _real("VERL_WHEELS", "a folder of verl's wheels (scripts/download_verl_wheels)")
+    folder = _real("VERL_WHEELS", "a folder of verl's wheels (scripts/download_wheels)")
     return {wheel.name.split("-")[1]: wheel for wheel in folder.glob("verl-*.whl")}
+
+
+@pytest.fixture(scope="session")
+def wheels():
+    """Return the trainers' wheels, by names such as `trl-1.20.0`."""
+    folder = _real("TRAINER_WHEELS", "a folder of the trainers' wheels (scripts/download_wheels)")
+    return {"-".join(wheel.name.split("-")[:2]): wheel for wheel in folder.glob("*.whl")}
 
 
 @pytest.fixture(scope="session")

@@ -20,4 +20,13 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
+      - name: Clone the trainers that publish no wheel
+        run: |
+          clone() {
+            git clone --bare --quiet "https://github.com/$2.git" "$RUNNER_TEMP/$1"
+            echo "$1=$RUNNER_TEMP/$1" >>"$GITHUB_ENV"
+          }
+          clone PRIME_RL_REPO PrimeIntellect-ai/prime-rl
+          clone SLIME_REPO THUDM/slime
+          clone NEMO_RL_REPO NVIDIA-NeMo/RL
       - run: .ci/run

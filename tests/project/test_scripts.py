@@ -18,7 +18,7 @@ case "$2 $3" in
 "-m venv") echo "venv $4" >>"$CALLS"; rm -rf "$5"; mkdir -p "$5/bin"; cp "$0" "$5/bin/python" ;;
 "-m pip")
     echo "${*:3}" >>"$CALLS"; echo "pip's chatter"; sleep "${PIP_SECONDS:-0}"
-    if [[ $4 == download ]]; then touch "${*: -2:1}/verl-$(cut -d= -f3 <<<"${!#}")-py3-none-any.whl"; fi
+    if [[ $4 == download ]]; then touch "${*: -2:1}/$(sed s/==/-/ <<<"${!#}")-py3-none-any.whl"; fi
     exit "${PIP_STATUS:-0}" ;;
 "-m compileall") ;;
 -m*) printf '%s\n' "$PWD" "$PARITY_CACHE_DIR" "${@:3}"; exit "${STATUS:-0}" ;;
@@ -61,6 +61,7 @@ def checkout(tmp_path, monkeypatch):
     monkeypatch.setenv("CALLS", str(tmp_path / "calls"))
     monkeypatch.setenv("REAL_PYTHON", sys.executable)
     monkeypatch.delenv("VERL_WHEELS", raising=False)
+    monkeypatch.delenv("TRAINER_WHEELS", raising=False)
     return Checkout(root)
 
 
@@ -160,12 +161,12 @@ def test_lint_runs_every_check_and_fails_if_one_does(checkout, failing):
 
 def test_only_whole_and_missing_wheels_are_downloaded(checkout):
     checkout.run("parity")
-    assert checkout.run("download_verl_wheels", VERL_WHEELS="wheels", PIP_STATUS="1").returncode == 2
+    assert checkout.run("download_wheels", TRAINER_WHEELS="wheels", PIP_STATUS="1").returncode == 2
     assert os.listdir("wheels") == []
-    assert checkout.run("download_verl_wheels", VERL_WHEELS="wheels").stdout == "wheels\n"
-    assert sorted(name.split("-")[1] for name in os.listdir("wheels")) == ["0.4.0", "0.8.0", "0.9.0", "0.9.1"]
+    assert checkout.run("download_wheels", TRAINER_WHEELS="wheels").stdout == "wheels\n"
+    assert {name.split("-")[0] for name in os.listdir("wheels")} == {"verl", "trl", "openrlhf", "skyrl", "liger_kernel"}
     checkout.calls()
-    checkout.run("download_verl_wheels", VERL_WHEELS="wheels")
+    checkout.run("download_wheels", TRAINER_WHEELS="wheels")
     assert checkout.calls() == []
 
 

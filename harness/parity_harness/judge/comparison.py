@@ -69,7 +69,7 @@ class Comparison:
 
     def decide(self, outcome: Outcome, reruns: int = MAX_RERUNS) -> Outcome:
         """Offer a failure each excuse in turn, until one clears it or sets it aside."""
-        if self._is_near_the_limit(outcome):
+        if self.is_near_the_limit(outcome):
             return self._measured(outcome, reruns)
         for excuse in excuses.EXCUSES:
             if outcome.status != "fail":
@@ -78,7 +78,7 @@ class Comparison:
             outcome = excuse(self, outcome, reruns)
             if outcome.case is not case:  # part of it was run again, and has been decided in full
                 return outcome
-        return self._measured(outcome, reruns) if self._is_near_the_limit(outcome) else outcome
+        return self._measured(outcome, reruns) if self.is_near_the_limit(outcome) else outcome
 
     def with_known_precision(self, outcome: Outcome) -> Outcome:
         """Judge a float64 case as float32 if another on its path was found to need that."""
@@ -101,13 +101,13 @@ class Comparison:
         switches = [values.get(option.name) for option in self.interface.options if option.kind in ("choice", "bool")]
         return (*switches, *sorted(case.arrays))
 
-    def _is_near_the_limit(self, outcome: Outcome) -> bool:
+    def is_near_the_limit(self, outcome: Outcome) -> bool:
         return outcome.status == "match" and outcome.judgment.share > _NEAR_THE_LIMIT and not outcome.invariance
 
     def _measured(self, match: Outcome, reruns: int) -> Outcome:
         """Return a match with its true share. A token that went the other way at a threshold may just fit."""
         for excuse in (excuses.full_allowance, excuses.float32_arithmetic, excuses.near_a_threshold):
-            if self._is_near_the_limit(match):
+            if self.is_near_the_limit(match):
                 closer = excuse(self, match, reruns)
                 match = match if closer.status == "set_aside" else closer
         return match

@@ -61,7 +61,7 @@ class Field:
     axes: tuple[str, ...] = SEQUENCE
     optional: bool = False
     answer: Literal["", "chosen", "rejected"] = ""
-    passed_as: Literal["", "int64", "float", "numpy", "list"] = ""
+    passed_as: Literal["", "int64", "float", "numpy", "list", "column"] = ""
 
     @property
     def is_float(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -75,11 +75,25 @@ class Sweeper:
         else:
             expectation = comparison.reference.expect(case) if isinstance(answer, Observation) else answer
             first = comparison.judged(Outcome(case, None, observed, expectation))
+            first = self._same_bits(first) or first
             outcome = first if case.probe and case.has_nan else self._decided(first)
         self.tally.add(outcome)
         if outcome.status == "match" and not case.probe:
             self._compare_metrics(outcome)
         return outcome if outcome.case is case else first
+
+    def _same_bits(self, outcome: Outcome) -> Outcome | None:
+        """Return a match if the reference rounds to the very same bits, which costs far less to learn than an excuse."""
+        reference, case = self.comparison.reference, outcome.case
+        is_doubtful = outcome.status == "fail" or self.comparison.is_near_the_limit(outcome)
+        if not is_doubtful or case.probe or case.dtype == "float64" or not reference.is_live:
+            return None
+        if outcome.status == "fail" and self.tally.is_confirmed(outcome):
+            return None
+        native = reference.observe(case)
+        if not _is_identical(outcome.observed, native):
+            return None
+        return Outcome(case, None, outcome.observed, replace(outcome.expectation, observation=native))
 
     def _decided(self, outcome: Outcome) -> Outcome:
         """The verdict no longer hangs on a failure of a sort that is confirmed, so only the cheap excuse is tried."""

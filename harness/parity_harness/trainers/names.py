@@ -48,7 +48,7 @@ _PATTERNS: tuple[tuple[str, Role], ...] = (
     (r"(?!ref_)(\w+_)?weights|(loss|token|is|sample)_weight|\w*(is|importance_sampling)_ratios?", "weight"),
     (r"(shift_)?labels?|targets?", "label"),
     (r"(input|token|selected_token|completion|response|target|action)_ids|ids|tokens|actions|responses", "token_id"),
-    (r"index|indices|uids?|groups?|(group|prompt)_(ids?|index|indices|idx)", "group"),
+    (r"index|indices|uids?|groups?|prompts|(group|prompt)_(ids?|index|indices|idx)", "group"),
     (r"tasks?|task_(types?|ids?)", "task"),
     (r"new", "new"),
     (r"old", "old"),
@@ -100,6 +100,8 @@ def answer_of(name: str) -> Literal["", "chosen", "rejected"]:
 def roles_of(names: Sequence[str], given: Mapping[str, Role]) -> dict[str, Role]:
     """Return the roles of a function's parameters. Some depend on what else it takes. `given` ones are the user's."""
     guessed = {name: role for name in names if name not in given and (role := role_of(name))}
+    if {"log_p", "log_q"} <= {*names} - given.keys():  # KL[q, p] is estimated on samples of q, which is the policy
+        guessed |= {"log_q": "new", "log_p": "ref"}
     present = {*guessed.values(), *given.values()}
     has_model = not present.isdisjoint(("logits", "hidden"))
     for name in names:

@@ -18,6 +18,7 @@ _NAMES = (
     r"compute_advantages?|get_advantages_and_returns|(vanilla|chunked)_gae|calculate_baseline_and_std_per_prompt",
 )
 _DEFINITION = re.compile(rf"^def ({'|'.join(_NAMES)})\(", re.MULTILINE)
+_ESTIMATOR = re.compile(r"^class (\w+AdvantageEstimator)\b", re.MULTILINE)
 
 
 def standalone_functions(tree: Tree) -> Iterator[str]:
@@ -25,5 +26,7 @@ def standalone_functions(tree: Tree) -> Iterator[str]:
     paths = tree.files.contents if isinstance(tree.files, Snapshot) else {}
     for path in sorted(filter(_FILES.fullmatch, paths)):
         if f"/{tree.package}/" in f"/{path}" or path.startswith(tree.package):
-            names = _DEFINITION.findall(paths[path].decode(errors="replace"))
-            yield from (f"{path}:{name}" for name, *_ in names if tree.module_at(path))
+            text = paths[path].decode(errors="replace")
+            names = [name for name, *_ in _DEFINITION.findall(text)]
+            names += [f"{name}.compute_advantage" for name in _ESTIMATOR.findall(text)]
+            yield from (f"{path}:{name}" for name in names if tree.module_at(path))

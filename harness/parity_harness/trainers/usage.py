@@ -13,7 +13,7 @@ from typing import Any
 
 from parity_harness.trainers.callee import Callee, signature, source_of
 from parity_stubs.loader import is_installed
-from parity_stubs.stand_ins import StandInUsed
+from parity_stubs.stand_ins import StandIn, StandInUsed
 from parity_stubs.syntax import tail
 
 _MAX_DEPTH = 4
@@ -135,6 +135,8 @@ class _Reader:
 
     def _pass_on(self, call: ast.Call, place: int | str, usage: Usage) -> None:
         helper = self._evaluate(call.func)
+        if isinstance(helper, StandIn):
+            return
         if isinstance(place, int):
             is_method = isinstance(call.func, ast.Attribute) and tail(call.func.value) == "self"
             names = [name for name in signature(helper) if not (is_method and name == "self")] if helper else []

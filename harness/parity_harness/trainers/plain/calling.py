@@ -180,6 +180,8 @@ def _labels(field: Field, strings: Array) -> Any:
     if not field.passed_as:
         return strings
     numbers = np.unique(strings, return_inverse=True)[1]
+    if field.passed_as == "column":  # rows are told apart by their prompts, here of one token
+        return torch.from_numpy(numbers)[:, None]
     return torch.from_numpy(numbers) if field.passed_as == "int64" else numbers
 
 

@@ -25,9 +25,10 @@ from parity_stubs.errors import ParityError, suggest
 from parity_stubs.option import Option
 
 # No two are equal or divide one another, so that a wrong shape cannot broadcast.
-_SIZES = {"row": 4, "token": 5, "vocab": 11, "hidden": 7}
+_SIZES = {"row": 4, "token": 9, "vocab": 11, "hidden": 7}
 _OWN_AXES = {"logits": ("vocab",), "ref_logits": ("vocab",), "hidden": ("hidden",)}
 _SINGLE_ROLES = ("new", "old", "advantage", "mask", "reward", "prediction", "logits", "hidden", "head", "group")
+_PROCESS_GROUP = re.compile(r"(tp|dp|cp|process|\w*parallel)_group")
 _MAX_TRIALS = 200
 
 
@@ -91,6 +92,8 @@ def _declared(function: PlainFunction, context: Context) -> Interface:
             totals.append(key)
         elif option.kind != "other" or leaf.is_scalar or is_named:
             options.append(option)
+        elif _PROCESS_GROUP.fullmatch(leaf.word):
+            unchecked.append(f"the argument {key}, which is None, as in one process")
         elif not leaf.is_required or "None" in leaf.annotation or "Optional" in leaf.annotation:
             unchecked.append(f"the argument {key}, which is left absent (--input {key}=ROLE would draw it)")
         elif leaf.usage.is_read or not function.callee.functions or "." in key:
@@ -211,7 +214,7 @@ def _forms(
         axes.sort(key=len)
     types: list[Any] = ["numpy", "list"] if is_numpy and field.is_float else [""]
     if field.role in GROUPINGS:
-        types = ["", "numpy", "int64"]
+        types = ["", "numpy", "int64", "column"]
     elif field.role in ("mask", "flag"):
         types = ["numpy"] if is_numpy else ["", "int64", "float"]
         annotated = "float" if "Float" in leaf.annotation else "int64" if re.search("Int|Long", leaf.annotation) else ""

@@ -146,6 +146,7 @@ class TrlTrainer(StepConvention):
             "trl.extras.profiling.profiling_context": lambda *args, **kwargs: nullcontext(),
             "trl.models.utils.disable_gradient_checkpointing": lambda *args, **kwargs: nullcontext(),
             "accelerate.utils.is_peft_model": lambda model: False,
+            "transformers.utils.is_triton_available": lambda: False,
             "transformers.utils.is_torch_xpu_available": lambda: False,
         }
 
