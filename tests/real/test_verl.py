@@ -15,7 +15,7 @@ from support.dumps import write
 pytestmark = pytest.mark.slow
 
 ADAPTERS = ROOT / "tests/adapters/verl_targets.py"
-PAGE = (ROOT / "docs/verl.md").read_text()
+PAGE = (ROOT / "docs/trainers.md").read_text().split("\n## verl\n")[1].split("\n## ")[0]
 COMMANDS = re.findall(r"(?m)^parity \w+ (?:--|verl-).*", PAGE.replace("\\\n", ""))
 ESTIMATORS = ("gae", "grpo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline")
 REINFORCE = ("--target", "verl:reinforce_plus_plus")
@@ -55,8 +55,9 @@ def test_the_documented_commands(project, line):
     assert (run.code, run.json["warnings"]) == (int("exits 1" in line), [])
     assert ("--batch" in line) == ("batch" in run.json.get("regimes", {}))
     if "targets" in run.json:
-        assert (len(checkable(run)), len(run.json["targets"])) == (24, 26)
-        assert {"loss/gpg", "adv/gpg"} <= checkable(run) and "draws random numbers" in run.stdout
+        assert (len(checkable(run)), len(run.json["targets"])) == (31, 33)
+        assert {"loss/gpg", "adv/gpg", "verl/trainer/ppo/core_algos.py:kl_penalty"} <= checkable(run)
+        assert "draws random numbers" in run.stdout
 
 
 def test_the_documented_fault_shrinks_and_replays_until_it_is_mended(project):

@@ -21,6 +21,7 @@ TOTALS: dict[str, Total] = {
 GROUP_SIZES = ("group_size", "num_generations", "n_samples_per_prompt", "num_samples_per_prompt", "rollout_n")
 
 _LOGPROB = re.compile(r"(^|_)(log_?(probabilit(y|ies)|probs?|ps?|pis?)|lprobs|lps?)(?=_|$)")
+_SWITCH = re.compile(r"(use|normali[sz]e|whiten|enable|disable)_")
 _WHOSE: dict[Role, str] = {
     "old": "old prev previous behavior behaviour behav proximal prox",
     "sampler": "rollout sampling sampler sampled inference infer vllm generation gen engine",
@@ -79,6 +80,8 @@ _NUMBER = re.compile(r"(^|_)(clip\w*|eps\w*|coeff?|tau|beta|alpha|delta|temp(era
 def role_of(name: str) -> Role | None:
     """Return the role that a name has on its own. The record that it lies in, as in `ref.logps`, may say whose it is."""
     record, _, name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().rpartition(".")
+    if _SWITCH.match(name):
+        return None
     if _LOGPROB.search(name):
         words = set(_LOGPROB.sub("", name).split("_")) - {""}
         whose = [role for role, known in _WHOSE.items() if words & set(known.split())]
