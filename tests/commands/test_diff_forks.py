@@ -88,6 +88,7 @@ def test_every_target_is_same_changed_new_or_gone(upstream):
         "vanilla": "same",
         "cispo": "gone",
         "centred": "same",
+        "agg_loss": "same",
         "kl_penalty": "changed",
         "mine": "new",
     }

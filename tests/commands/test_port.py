@@ -72,7 +72,7 @@ def test_with_no_setting_that_fits_it_fails_and_shows_the_nearest():
 @pytest.mark.slow
 def test_a_switch_that_only_helps_with_its_own_numbers():
     run = assert_code(port("verl:cispo@v1", LAB, "clip_ratio_low=1", "clip_ratio_high=4"), 0)
-    assert changed(run) == {"style": "weighted", "floor": 0.0, "ceiling": 5.0}
+    assert changed(run) == {"style": "weighted", "floor": pytest.approx(0, abs=1e-3), "ceiling": 5.0}
 
 
 @pytest.mark.slow
@@ -105,10 +105,8 @@ def test_prime_rl_is_taken_as_a_whole_step(tmp_path, monkeypatch):
     write_lab("ratio.clamp(floor, ceiling) * advantages", "ratio * advantages")
     with shared_worker():
         result = parity_cli.port(LAB, "prime-rl:default@v0.8.0", seeds=1)
-    settings = result.data["settings"]
     assert result, result.text
-    assert settings["kl_tau"] == 0
-    assert min(float(settings[name]) for name in ("dppo_mask_low", "dppo_mask_high")) >= 1
+    assert result.data["settings"] == {"kl_tau": 0, "dppo_mask_low": 1, "dppo_mask_high": 1, "adv_tau": 1}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ class ActorConfig:
     clip_ratio_c: float = 3.0
     loss_agg_mode: str = "token-mean"
 """
-_ALGOS = '''
+_ALGOS = """
 from enum import Enum
 
 import torch
@@ -69,7 +69,7 @@ def compute_centred_advantage(token_level_rewards, response_mask):
 
 def kl_penalty(logprob, ref_logprob):
     return logprob - ref_logprob
-'''
+"""
 
 
 def small_verl(path):

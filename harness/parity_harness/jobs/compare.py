@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from parity_harness.explain import wording
 from parity_harness.explain.disagreement_map import draw_map
+from parity_harness.explain.findings import Explainer
 from parity_harness.jobs.pairs import Pair, Sides, invariances_of, open_pair
 from parity_harness.jobs.recordings import Playback
 from parity_harness.judge.allowance import metric_differs
@@ -104,8 +105,22 @@ class Check:
         if not self.pair.sides.sweep.gradient_only:
             return explainer.findings() or self._unexplained(), []
         findings = replace(explainer, concerns=self._changes_training).findings() or self._unexplained()
-        others = replace(explainer, concerns=lambda failure: not self._changes_training(failure))
-        return findings, [] if findings else others.findings()
+        return findings, [] if findings else self._differences(explainer)
+
+    def _differences(self, explainer: Explainer) -> list[Finding]:
+        """Explain each kind of batch apart: the value alone, an extreme ratio and an empty row have a cause each."""
+        problem = self.pair.comparison.problem
+
+        def on(oddities: set[str], is_value_known: bool) -> list[Finding]:
+            def concerns(failure: Outcome) -> bool:
+                is_new = not (is_value_known and failure.judgment.kind == "value")
+                return is_new and problem.oddities(failure.case) == oddities and not self._changes_training(failure)
+
+            return replace(explainer, concerns=concerns).findings()
+
+        value_alone = on(set(), False)
+        found = [*value_alone, *on({"extreme"}, bool(value_alone)), *on({"empty"}, bool(value_alone))]
+        return found or replace(explainer, concerns=lambda failure: not self._changes_training(failure)).findings()
 
     def _changes_training(self, failure: Outcome) -> bool:
         """Tell whether the gradient is wrong on an ordinary batch. A function that has none is held to its value."""

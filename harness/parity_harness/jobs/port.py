@@ -16,7 +16,7 @@ from parity_harness.jobs.port_limits import CUTS, as_part, further_differences
 from parity_harness.model.function import Function
 from parity_harness.model.interface import Interface
 from parity_harness.model.result import Finding, Ported
-from parity_harness.problems.spread import spread_case
+from parity_harness.problems.spread import has_spread, spread_case
 from parity_harness.search.dependence import numbers_in_use, reads
 from parity_harness.search.distance import Settings, Trial, Trials
 from parity_harness.search.plan import needed_changes
@@ -56,11 +56,11 @@ class Nearness(NamedTuple):
 def nearest_of(
     worker: Worker, sides: Sides, destinations: Sequence[Function], *, thorough: bool = True
 ) -> tuple[Nearness, Function]:
-    """Return the nearest of several destinations. With `thorough`, the best few are searched again if none fits."""
+    """Return the first destination if it fits, and else the nearest. `thorough` searches the best few again."""
     ranked = []
     for destination in destinations:
         ranked.append((_nearness(worker, replace(sides, candidate=destination), thorough=False), destination))
-        if ranked[-1][0] <= Nearness(0.0, 1):
+        if ranked[-1][0] <= Nearness(0.0, 1) or not ranked[0][0].distance:
             break
     ranked.sort(key=lambda item: item[0])
     if thorough and ranked[0][0].distance:
@@ -110,7 +110,8 @@ class _Port:
             self._pair(self.roles, {})
             settings = search.nearest(thorough=True)
             fits = not search.distance(settings)
-            settings = search.preferred(settings, self._further_trials()) if fits else settings
+            if fits:
+                settings = search.plainest(search.preferred(settings, self._further_trials()), self._wide_trials())
             check = self._check(settings, fits)
             refuting = [Trial(replace(item.case, dtype="float64")) for item in check.gradient_failures()]
             refuting = sorted(refuting, key=lambda trial: trial.case.size)[:_ROUNDS]
@@ -149,7 +150,7 @@ class _Port:
     def _search(self, fixed: Settings) -> SettingsSearch:
         pair = self._pair(self.roles, {})
         shared, problem = pair.pairing.shared, pair.comparison.problem
-        if shared.ratio and "row" in shared.axes and not any(item.answer for item in shared.fields):
+        if has_spread(shared):
             cases = [spread_case(shared, *shape) for shape in _SHAPES]
         else:
             drawn = [case for seed in (0, 1) for case in problem.seeded_cases(seed, ["float64"])]
@@ -191,6 +192,10 @@ class _Port:
         first, shared = self.search.active[0].case, self.search.trials.interface
         parts = [Trial(as_part(shared, first, more_rows)) for more_rows in CUTS] if self.roles.has_totals else []
         return [*parts, Trial(first, of_value=True)]
+
+    def _wide_trials(self) -> list[Trial]:
+        shared = self.search.trials.interface
+        return [Trial(spread_case(shared, *_SHAPES[0], stretch=4.0))] if has_spread(shared) else []
 
     def _check(self, settings: Settings, fits: bool) -> Check:
         """Settings that are known not to fit need only a case that shows it."""

@@ -100,14 +100,14 @@ class Problem(ABC):
 
     def is_ordinary(self, case: Case) -> bool:
         """Tell whether a batch has no empty row, no group of one, and no extreme log-ratio."""
+        return not case.probe and not self.oddities(case)
+
+    def oddities(self, case: Case) -> set[str]:
+        """Return "empty" for a batch with an empty row or a group of one, and "extreme" for such a log-ratio."""
         found = self.quantities(case)
-        return bool(
-            not case.probe
-            and self.interface.tokens(case) > 0
-            and not self._is_extreme(case).any()
-            and np.all(found.get("active_tokens", 1) > 0)
-            and np.all(found.get("group_size", 2) > 1)
-        )
+        is_full = np.all(found.get("active_tokens", 1) > 0) and np.all(found.get("group_size", 2) > 1)
+        present = {"empty": not (self.interface.tokens(case) and is_full), "extreme": self._is_extreme(case).any()}
+        return {name for name, is_present in present.items() if is_present}
 
     def ordinary_part(self, case: Case) -> Case | None:
         """Return an unusual batch without its empty rows and its extreme tokens. None if nothing ordinary is left."""

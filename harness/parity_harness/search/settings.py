@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,6 +76,19 @@ class SettingsSearch:
                 self.reserve.append(trial)
         return settings
 
+    def plainest(self, settings: Settings, wide: Sequence[Trial]) -> Settings:
+        """Give a bound that nothing reaches a value that says so, unless it fits the `wide` trials worse."""
+        for option in (item for item in self._numbers if settings[item.name] != self.start[item.name]):
+            for value in () if _is_a_range(option) else _allowed(option, [None, 0.0, 1.0, math.inf]):
+                moved = {**settings, option.name: value}
+                if needed_changes(self.interface, moved, ()):
+                    continue
+                fits = not self.distance(moved) and not self.trials.distances(self.reserve, [moved])[0]
+                if fits and operator.le(*self.trials.distances(wide, [moved, settings])):
+                    settings = moved
+                    break
+        return settings
+
     def matters(self, settings: Settings, option: Option) -> bool:
         """Tell whether some other value of an option would change the result."""
         if option.name not in settings:
@@ -113,7 +127,8 @@ class SettingsSearch:
     def _descended(self, settings: Settings, held: Collection[str] = ()) -> Settings:
         """Make the one change that gains most, for as long as any does."""
         while not self._is_over(settings):
-            options = [*self._switches, *(option for option in self._numbers if self.matters(settings, option))]
+            # Of equal gains the first wins. A weight of 0 is safer than a switch, which may do more than shows here.
+            options = [*(option for option in self._numbers if self.matters(settings, option)), *self._switches]
             moves = [moved for option in options if option.name not in held for moved in self._moves(settings, option)]
             best = self._best(settings, moves)
             if best is settings:

@@ -88,6 +88,8 @@ class ByRole:
         sides = (self.source, self.destination)
         if absent := dict.fromkeys(item.name for side in sides for item in side.fields if not _is_given(item)):
             yield Gap("input_not_shared", f"{', '.join(absent)} (optional, and left absent)")
+        if self.source.differentiable:
+            yield Gap("option_not_shared", "settings that act before the loss, as on advantages or a KL in the reward")
         if self.old_is_sampler:
             yield Gap("assumption", "the old logprobs are the sampler's")
         for side, who in zip(sides, (self.names.reference, self.names.candidate), strict=True):

@@ -89,13 +89,24 @@ def _another_that_fits(worker: Worker, sides: Sides, functions: list[Function]) 
 
 
 def _alike(reference: Function, end: _End, settings: Settings) -> list[Function]:
-    """Return the targets that are losses if the reference is one, and estimators if not. Failing that, all."""
+    """Return the targets that are losses if the reference is one, and estimators if not. Failing that, all.
+
+    Several may fit, so one whose name the user has said comes first.
+    """
 
     def is_loss(function: Function) -> bool:
         return function.interface is None or bool(function.interface.differentiable)
 
-    functions = end.all_functions(settings)
+    def shares_a_word(function: Function) -> bool:
+        return function.interface is not None and _last_word(function.interface.target) in words
+
+    words = {*map(str, settings.set.values()), _last_word(reference.interface.target if reference.interface else "")}
+    functions = sorted(end.all_functions(settings), key=shares_a_word, reverse=True)
     return [function for function in functions if is_loss(function) == is_loss(reference)] or functions
+
+
+def _last_word(target: str) -> str:
+    return trainers.short_name(target).rpartition(":")[2].rpartition("/")[2]
 
 
 def _names(first: _End, second: _End) -> Names:
