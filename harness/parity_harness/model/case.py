@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 else:
     Array = np.ndarray
 
+# The incoming gradient of a per-token result: uneven, and exact in every dtype.
+_COTANGENT = np.array([1.0, -0.5, 2.0, 0.25, 0.0, -1.0, 0.5])
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -118,3 +121,7 @@ class Expectation:
     gradient_scales: dict[str, Array] = field(default_factory=dict)
     terms: int = 0
     floor: float = 1.0
+
+
+def cotangent(case: Case, shape: tuple[int, ...]) -> Array:
+    return case.scale * np.resize(_COTANGENT, shape)

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from parity_harness.model.case import Array, Case, Expectation, Observation
+from parity_harness.model.case import Array, Case, Expectation, Observation, cotangent
 from parity_harness.model.dtypes import FORMATS, grid
-from parity_harness.sides.runner import Runner, Watch, cotangent
+from parity_harness.sides.runner import Runner, Watch
 from parity_harness.sides.tracing import operation
 
 # The relative step of a finite difference: about the square root of float64's eps.

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from parity_harness.model.case import Array, Case, Note, Observation
+from parity_harness.model.case import Array, Case, Note, Observation, cotangent
 from parity_harness.model.function import Binding
 from parity_harness.model.interface import GROUPINGS, Field, Interface
 from parity_harness.model.trace import Trace
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
     from jaxtyping import Float
 
 MAX_ERROR_CHARACTERS = 500
-# The incoming gradient of a per-token result: uneven, and exact in every dtype.
-_COTANGENT = np.array([1.0, -0.5, 2.0, 0.25, 0.0, -1.0, 0.5])
 _ONE_ELEMENT = Note("other", "shape", "The adapter's loss has one element but is not a scalar.")
 
 Watch = AbstractContextManager[Any] | None
@@ -95,13 +93,22 @@ class Runner:
                 inputs[field.name] = _labels(field, array)
                 continue
             tensor = torch.from_numpy(array)
-            kind = self._dtype(field, case) or tensor.dtype
+            kind = self.dtype_of(field, case) or tensor.dtype
             tensor = tensor.to(self.device, kind, copy=True, memory_format=torch.contiguous_format)
             if field.name in tracked:
                 leaves[field.name] = tensor.requires_grad_()
                 tensor = tensor.clone()
             inputs[field.name] = tensor
         return inputs, leaves
+
+    def dtype_of(self, field: Field, case: Case) -> torch.dtype | None:
+        """Return the dtype in which the function takes an input, or None if that is the array's own."""
+        passed_as = self._passed_as.get(field.name)
+        if field.is_float:
+            return getattr(torch, case.dtype)  # type: ignore[no-any-return]
+        if passed_as == "float":  # a mask in 16 bits could not count its own tokens
+            return torch.float64 if case.dtype == "float64" else torch.float32
+        return torch.int64 if passed_as == "int64" else None
 
     def value(self, case: Case, inputs: Inputs) -> Float[torch.Tensor, "*value"]:
         return self.forward(case, inputs).value  # type: ignore[no-any-return]
@@ -166,14 +173,6 @@ class Runner:
     def _passed_as(self) -> dict[str, str]:
         return {shared.name: own.passed_as for own, shared in self._fields}
 
-    def _dtype(self, field: Field, case: Case) -> torch.dtype | None:
-        passed_as = self._passed_as.get(field.name)
-        if field.is_float:
-            return getattr(torch, case.dtype)  # type: ignore[no-any-return]
-        if passed_as == "float":  # a mask in 16 bits could not count its own tokens
-            return torch.float64 if case.dtype == "float64" else torch.float32
-        return torch.int64 if passed_as == "int64" else None
-
     def _laid_out(self, values: Any, have: tuple[str, ...], want: tuple[str, ...], inputs: Inputs) -> Any:
         """Add the axes that a function takes and the cases lack, or put them in its order."""
         if "row" in want and "row" not in have:
@@ -198,10 +197,6 @@ class Runner:
             shape = list(value.shape[bool(own.outputs) :])
             raise BadReturn(f"returns a loss of shape {shape}, where the trainer needs a scalar")
         return replace(returned, value=value.reshape(()), notes=(*returned.notes, _ONE_ELEMENT))
-
-
-def cotangent(case: Case, shape: tuple[int, ...]) -> Array:
-    return case.scale * np.resize(_COTANGENT, shape)
 
 
 def as_array(tensor: torch.Tensor) -> Array:
