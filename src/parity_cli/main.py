@@ -10,30 +10,39 @@ from typing import NoReturn
 
 import click
 
-# The summaries live here so that `parity --help` imports no subcommand.
-COMMANDS = {
-    "check": "Check an adapter against upstream.",
-    "vet": "Find the bugs in one function, with nothing to compare it with.",
-    "replay": "Run a saved counterexample again.",
-    "audit": "Measure a pass by mutating the adapter.",
-    "record": "Save upstream's answers for checks with no network.",
-    "diff": "Compare two upstream revisions.",
-    "history": "List the commits at which upstream's behaviour changed.",
-    "port": "Find the settings of one trainer that give another's gradient.",
-    "targets": "List what an upstream revision offers to check.",
-    "step": "Check that a training step's gradient does not depend on the split.",
-    "logprobs": "Check the trainer's logprobs against the sampler's.",
-    "advantages": "Check that stored advantages are whitened per task.",
-    "preflight": "Hold a run's config against a rules file.",
-    "init": "Pin upstream in pyproject.toml, and write a CI workflow.",
+# By the question that each answers. The summaries live here so that `parity --help` imports no subcommand.
+_QUESTIONS = {
+    "I rewrote my loss": {
+        "check": "Compare it with upstream, another function, or a commit.",
+        "replay": "Run a saved counterexample again.",
+        "audit": "Plant faults in it, to see what a check would miss.",
+    },
+    "I wrote a new one": {"vet": "Find its bugs, with nothing to compare it with."},
+    "I forked a trainer": {
+        "diff": "See what a fork or a bump changes.",
+        "history": "List the commits at which upstream's numbers changed.",
+    },
+    "I am moving to another": {
+        "port": "Find the settings that give the same gradient there.",
+        "targets": "List the functions that a trainer offers.",
+    },
+    "My batch layout changed": {"step": "Compare the real training step's gradient under each."},
+    "My logprobs disagree": {"logprobs": "Compare the trainer's with the sampler's, and say why."},
+    "Before a run, and in CI": {
+        "advantages": "Check that stored advantages are whitened per task.",
+        "preflight": "Hold a run's config against a rules file.",
+        "init": "Pin what to compare with, and write a CI workflow.",
+        "record": "Save upstream's answers, for checks with no network.",
+    },
 }
+COMMANDS = [name for commands in _QUESTIONS.values() for name in commands]
 # What terminals, schedulers and limits send to end a process. Each is taken as Ctrl-C is.
 _ENDING_SIGNALS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGVTALRM", "SIGPWR")
 
 
 class _Parity(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
@@ -42,8 +51,10 @@ class _Parity(click.Group):
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+        width = max(map(len, COMMANDS))
+        for question, commands in _QUESTIONS.items():
+            with formatter.section(question):
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in commands.items()])
 
 
 @click.group("parity", cls=_Parity, context_settings={"help_option_names": ["-h", "--help"]})

@@ -2,12 +2,13 @@
 
 import errno
 import os
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -15,7 +16,7 @@ from parity_cli.command_line import Command, outputs_and_inputs
 from parity_cli.notices import with_notices
 from parity_cli.outputs import REPORT, Output, refusals
 from parity_cli.reports.model import Report
-from parity_cli.reports.safe_text import redact
+from parity_cli.reports.safe_text import log_safe, redact
 from parity_stubs.errors import ParityError
 
 _FORMATS = {
@@ -24,6 +25,7 @@ _FORMATS = {
     "markdown": "Write the result as Markdown.",
     "html": "Write the result as one self-contained page.",
 }
+_SHARED_FLAGS = ("strict", "verbose", "watch")
 _REPORT_FLAGS = [
     click.Option([f"--{name}"], type=REPORT, multiple=True, metavar="FILE", help=text)
     for name, text in _FORMATS.items()
@@ -37,9 +39,13 @@ class VerdictCommand(Command):
     The callback can see which reports were asked for in `click.get_current_context().params`.
     """
 
-    def __init__(self, *args: Any, error_data: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, error_data: Mapping[str, Any] | None = None, can_watch: bool = False, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.error_data = error_data or {}
+        if can_watch:
+            self.params.append(click.Option(["--watch"], is_flag=True, help="Run again whenever a file is saved."))
         self.params += [
             click.Option(["-v", "--verbose"], is_flag=True, help="Also print the details that the other reports hold."),
             click.Option(["--strict"], is_flag=True, help="Fail on warnings too."),
@@ -58,7 +64,15 @@ class VerdictCommand(Command):
         return rest
 
     def invoke(self, ctx: click.Context) -> int:
-        own = {name: value for name, value in ctx.params.items() if name not in {"strict", "verbose", *_FORMATS}}
+        try:
+            return self._watch(ctx) if ctx.params.get("watch") else self._run(ctx)
+        except (KeyboardInterrupt, click.Abort):
+            with suppress(OSError):  # after SIGHUP there is no terminal
+                self._publish(self._error("Interrupted."), ctx.meta["reports"])
+            return 130
+
+    def _run(self, ctx: click.Context) -> int:
+        own = {name: value for name, value in ctx.params.items() if name not in {*_SHARED_FLAGS, *_FORMATS}}
         reports = ctx.meta["reports"]
         run: Callable[..., Report] = self.callback  # type: ignore[assignment]
         # Whatever goes wrong, while reporting too, is published: no PASS may stay in those files.
@@ -67,12 +81,22 @@ class VerdictCommand(Command):
             report = with_notices(lambda: run(**own))
             report = report.in_full() if ctx.params["verbose"] else report
             return self._publish(replace(report, strict=report.strict or ctx.params["strict"]), reports)
-        except (KeyboardInterrupt, click.Abort):
-            with suppress(OSError):  # after SIGHUP there is no terminal
-                self._publish(self._error("Interrupted."), reports)
-            return 130
+        except click.Abort:
+            raise
         except (Exception, SystemExit) as error:
             return self._publish(self._error(describe(error)), reports)
+
+    def _watch(self, ctx: click.Context) -> NoReturn:
+        from parity_cli.watching import watching
+        from parity_cli.worker import keep_workers
+
+        with keep_workers():
+            while True:
+                with watching() as watch:
+                    code = self._run(ctx)
+                click.echo("\nWatching for changes. Ctrl-C ends this.", err=True)
+                saved = watch.wait(for_new_files=code == 2)
+                click.echo(log_safe(f"\n{time.strftime('%H:%M:%S')}  {os.path.relpath(saved)} changed\n"), err=True)
 
     def _error(self, message: str) -> Report:
         return Report(self.name or "", error=message, data=self.error_data)

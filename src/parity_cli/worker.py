@@ -11,8 +11,9 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -21,12 +22,11 @@ import parity_stubs
 from parity_cli.outputs import write_log
 from parity_cli.progress import Progress, progress
 from parity_cli.reports.safe_text import redact
-from parity_harness.sides.channel import Stopped, ending, send
+from parity_cli.watching import note_files
+from parity_harness.sides.channel import Stopped, ask_for_fork, ask_to_end, ending
 from parity_stubs.errors import ParityError
 
 DEFAULT_SECONDS = 300.0
-# How long the worker may take to end one side.
-_PATIENCE_SECONDS = 30.0
 _LOG_BLOCK = 4096
 _LOG_BLOCKS = 256
 _LOG_LINES_SHOWN = 5
@@ -64,8 +64,8 @@ class Worker:
         executable = shutil.which(os.path.expanduser(python)) if python else sys.executable
         if executable is None:
             raise ParityError(f"--python {python} is not a program. Give an interpreter, such as .venv/bin/python.")
-        self._socket, theirs = socket.socketpair()
-        self._control = Connection(os.dup(self._socket.fileno()))
+        ours, theirs = socket.socketpair()
+        self._control = Connection(ours.detach())
         try:
             self._process = subprocess.Popen(
                 [executable, "-c", _BOOTSTRAP, parity_stubs.__file__, parity_harness.__file__, str(theirs.fileno())],
@@ -97,20 +97,11 @@ class Worker:
         if not self._is_ready:
             self._reply()
             self._is_ready = True
-        ours, theirs = socket.socketpair()
-        with theirs, suppress(OSError):  # it has died, which the reply reports
-            send(self._control, None)
-            socket.send_fds(self._socket, [b"\0"], [theirs.fileno()])
-        connection = Connection(ours.detach())
+        connection = ask_for_fork(self._control)
         return self._reply(), connection
 
     def stop(self, pid: int) -> int:
-        with suppress(OSError, EOFError):
-            send(self._control, pid)
-            if self._control.poll(_PATIENCE_SECONDS):
-                return int(self._control.recv())
-        self.close()
-        return self._process.returncode
+        return ask_to_end(self._control, pid)
 
     def receive(self, connection: Connection) -> Any:
         remaining = self._deadline - time.monotonic()
@@ -127,6 +118,14 @@ class Worker:
     def stopped(self, message: str) -> Stopped:
         self.close()
         return Stopped(f"{message}{self._last_words()}")
+
+    def note_files(self, files: Sequence[str]) -> None:
+        note_files(files)
+
+    def reuse(self, show: Progress) -> None:
+        """Begin another run, with an empty log."""
+        self._progress = show
+        self._log.clear()
 
     def show(self, what: str, done: int = 0, total: int = 0) -> None:
         if self._job:
@@ -150,7 +149,6 @@ class Worker:
             self._process.wait()
             self._drain.join(1.0)
             self._control.close()
-            self._socket.close()
 
     def _reply(self) -> Any:
         try:
@@ -179,13 +177,36 @@ class Worker:
         return "".join(["\nThe last output was:", *(f"\n  | {line}" for line in shown)]) if shown else ""
 
 
+# By interpreter, the workers that outlive a run.
+_kept: ContextVar[dict[str | None, Worker] | None] = ContextVar("workers", default=None)
+
+
 @contextmanager
 def start_worker(python: str | None, log: str | None = None) -> Iterator[Worker]:
+    kept = _kept.get()
+    workers = {} if kept is None else kept
     with progress() as show:
-        worker = Worker(python, show)
+        if python not in workers or workers[python].is_closed:
+            workers[python] = Worker(python, show)
+        worker = workers[python]
+        worker.reuse(show)
         try:
             yield worker
         finally:
-            worker.close()
+            if kept is None:
+                worker.close()
             if log:
                 write_log(log, worker.log)
+
+
+@contextmanager
+def keep_workers() -> Iterator[None]:
+    """Within the block, torch is imported once. No user's code runs in a worker itself, so each run is still fresh."""
+    workers: dict[str | None, Worker] = {}
+    token = _kept.set(workers)
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+        for worker in workers.values():
+            worker.close()

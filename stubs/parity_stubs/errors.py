@@ -3,6 +3,10 @@
 import difflib
 from collections.abc import Iterable
 
+# Two letters that are swapped in a word of four leave this much alike.
+_NEAR = 0.75
+_LISTED = 16
+
 
 class ParityError(Exception):
     """Nothing can be said (exit 2). The message gives what was expected, what came, and what to do."""
@@ -13,8 +17,12 @@ class Absent(ParityError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """Return a sentence that offers the nearest known name, or else lists them all."""
+    """Return a sentence that offers a known name which is near, or else lists the first of them."""
     names = sorted(known)
-    if near := difflib.get_close_matches(word.lower(), names, n=1):
-        return f"Did you mean {near[0]!r}?"
-    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+    by_lower_case = {name.lower(): name for name in names}
+    if near := difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=_NEAR):
+        return f"Did you mean {by_lower_case[near[0]]!r}?"
+    if not names:
+        return "There are none to choose from."
+    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return f"Choose from: {', '.join(names[:_LISTED])}{more}."

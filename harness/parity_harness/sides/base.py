@@ -68,5 +68,8 @@ class Worker(Protocol):
     def stopped(self, message: str) -> Exception:
         """Return the error for a run that cannot go on, with the last that the sides printed."""
 
+    def note_files(self, files: Sequence[str]) -> None:
+        """Take note of some of the user's files that a side has read."""
+
     def show(self, what: str, done: int = 0, total: int = 0) -> None:
         """Say how far the work has come."""

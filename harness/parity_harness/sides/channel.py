@@ -1,11 +1,17 @@
 """Messages between parity's own processes, on a socket that nothing else writes to."""
 
+import os
 import pickle
 import signal
+import socket
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from parity_stubs.errors import ParityError
+
+# How long a fork server may take to end one of its processes.
+_PATIENCE_SECONDS = 30.0
 
 
 class Stopped(ParityError):
@@ -15,6 +21,24 @@ class Stopped(ParityError):
 def send(connection: Connection, message: Any) -> None:
     """Under `--python` the other end is another Python, whose default protocol may differ."""
     connection.send_bytes(pickle.dumps(message, protocol=5))
+
+
+def ask_for_fork(control: Connection) -> Connection:
+    """Return the connection to a new process of a fork server's. Its id is the next message on `control`."""
+    ours, theirs = socket.socketpair()
+    with theirs, suppress(OSError), socket.socket(fileno=os.dup(control.fileno())) as carrier:
+        send(control, None)  # if the server has died, its reply reports that
+        socket.send_fds(carrier, [b"\0"], [theirs.fileno()])
+    return Connection(ours.detach())
+
+
+def ask_to_end(control: Connection, pid: int) -> int:
+    """Have a fork server end one of its processes. Return the exit status, or minus the signal that ended it."""
+    with suppress(OSError, EOFError):
+        send(control, pid)
+        if control.poll(_PATIENCE_SECONDS):
+            return int(control.recv())
+    return -signal.SIGKILL  # as it will be, with all of the worker's process group
 
 
 def ending(status: int) -> str:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import cache
 from typing import Any, Self
 
 from parity_harness.model.case import Array, Case, Expectation, Observation
@@ -14,8 +13,7 @@ from parity_harness.model.request import Runtime
 from parity_harness.model.trace import Alteration, Site, Trace, Ways
 from parity_harness.relations.base import Invariance
 from parity_harness.sides.base import Call, Worker
-from parity_harness.sides.channel import ending, send
-from parity_stubs.errors import ParityError
+from parity_harness.sides.processes import Launcher, Process
 
 
 class ForkedSide:
@@ -33,17 +31,19 @@ class ForkedSide:
         self.function = function
         self.runtime = runtime
         self.who = who
-        self._patience = patience
         self._surroundings: tuple[Interface | None, Interface | None] = (None, None)
         self._binding: Binding | None = None
-        self._open_question: Callable[[], Any]
-        self._launch()
+        self._launcher = Launcher(worker, function, runtime, who, patience)
+        self._owns_launcher = True
+        self._process: Process | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stop()
+        if self._owns_launcher:
+            self._launcher.close()
 
     def describe(self, target: Interface | None = None, reference: Interface | None = None) -> Description:
         """`target` is the trainer's function that this one would stand in for, and `reference` the other side."""
@@ -60,14 +60,14 @@ class ForkedSide:
     def restart(self) -> None:
         """Forget every call so far."""
         self._stop()
-        self._launch()
         if self._binding:
             self.bind(self._binding)
 
-    def fresh(self, function: Function | None = None, patience: float | None = None) -> ForkedSide:
+    def fresh(self) -> ForkedSide:
         """Return another process, bound as this one is, in which nothing has been called yet."""
-        other = ForkedSide(self.worker, function or self.function, self.runtime, self.who, patience)
-        other._surroundings = self._surroundings
+        other = copy.copy(self)
+        other._owns_launcher = False
+        other._process = None
         if self._binding:
             other.bind(self._binding)
         return other
@@ -119,32 +119,10 @@ class ForkedSide:
         return self.start(method, *args)()
 
     def start(self, method: str, *args: Any) -> Callable[[], Any]:
-        self._open_question()  # only one may be open at a time, or both ends could wait to send
-        with suppress(ConnectionError):  # it has died, which the answer reports
-            send(self._connection, (method, args))
-        self._open_question = cache(self._receive)
-        return self._open_question
+        self._process = self._process or self._launcher.take()
+        return self._process.start(method, *args)
 
-    def _launch(self) -> None:
-        self._pid, self._connection = self.worker.start()
-        self._status: int | None = None
-        self._open_question = lambda: None
-        self.start("load", self.function, self.runtime, self.who)
-
-    def _receive(self) -> Any:
-        if self._patience is not None and not self._connection.poll(self._patience):
-            raise TimeoutError
-        try:
-            answer = self.worker.receive(self._connection)
-        except EOFError:
-            message = f"{self.who.capitalize()}'s process ended {ending(self._stop())} before the check was done."
-            raise self.worker.stopped(message) from None
-        if isinstance(answer, ParityError):
-            raise answer
-        return answer
-
-    def _stop(self) -> int:
-        if self._status is None:
-            self._status = self.worker.stop(self._pid)
-            self._connection.close()
-        return self._status
+    def _stop(self) -> None:
+        if self._process:
+            self._process.stop()
+            self._process = None

@@ -9,6 +9,7 @@ import gc
 import os
 import signal
 import socket
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -21,7 +22,9 @@ from parity_stubs.errors import ParityError
 def main(descriptor: int) -> NoReturn:
     control = Connection(descriptor)
     try:
-        _serve_forks(control, _import_engine())
+        serve = _import_engine()
+        send(control, None)
+        serve_forks(control, serve)
     except ModuleNotFoundError as error:
         send(control, ParityError(f"The Python that runs the two sides lacks {error.name}. It needs torch and numpy."))
         control.poll(None)  # a socket that is closed with a request unread would lose the answer
@@ -31,8 +34,6 @@ def main(descriptor: int) -> NoReturn:
     except (EOFError, ConnectionError):
         pass
     except BaseException:
-        import traceback
-
         traceback.print_exc()
     # The command is gone, however it went: leave no process behind.
     os.killpg(0, signal.SIGKILL)
@@ -53,10 +54,9 @@ def _import_engine() -> Callable[[Connection], None]:
     return serve
 
 
-def _serve_forks(control: Connection, serve: Callable[[Connection], None]) -> NoReturn:
+def serve_forks(control: Connection, serve: Callable[[Connection], None]) -> NoReturn:
     """A request of None is for a new process, whose socket follows it. A process id is for that one's end."""
     carrier = socket.socket(fileno=os.dup(control.fileno()))
-    send(control, None)
     while True:
         pid = control.recv()
         if pid is not None:

@@ -7,10 +7,12 @@ import os
 import platform
 import resource
 import sys
+import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -31,6 +33,7 @@ from parity_harness.sides.code_names import code_names
 from parity_harness.sides.coverage import LineCoverage
 from parity_harness.sides.device import architecture, open_device, uses_tf32
 from parity_harness.sides.failures import cannot_run_here, failed_import, own_place
+from parity_harness.sides.forkserver import serve_forks
 from parity_harness.sides.loading import install_loader, load
 from parity_harness.sides.runner import Runner
 from parity_harness.sides.tracing import Altered
@@ -45,8 +48,10 @@ class Server:
     """Each public method answers the question of its name: see `ForkedSide`."""
 
     who = "the function"
+    files: Collection[str] = ()
 
-    def load(self, function: Function, runtime: Runtime, who: str) -> None:
+    def load(self, function: Function, runtime: Runtime, who: str) -> bool:
+        """Return whether a fork of this process would be as good as one that was loaded anew."""
         self.function = function
         self.who = who
         self.device = open_device(runtime.device)
@@ -57,12 +62,14 @@ class Server:
         sys.stdin = io.StringIO()
         sys.stdin.read = sys.stdin.readline = self._refuse_to_wait  # type: ignore[method-assign]
         self.loader = install_loader(function)
+        self.files = self.loader.own_files
         with suppress(OSError):
             os.chdir(runtime.directory)
             os.chdir(self.loader.relocate(runtime.directory))
         torch.default_generator.manual_seed(0)  # so that two modules which draw their weights draw the same ones
         self.object, self.file = load(function, self.loader, who)
         self.coverage = LineCoverage(self.loader.own_files)
+        return self.device.type == "cpu" and threading.active_count() == 1
 
     def describe(self, target: Interface | None, reference: Interface | None) -> Description:
         if self.function.interface is not None:
@@ -179,12 +186,14 @@ class Server:
         )
 
 
-def serve(connection: Connection) -> None:
-    server, pid = Server(), os.getpid()
+def serve(connection: Connection, server: Server | None = None) -> None:
+    """Answer each question, and name with it the user's files that have been read since the last."""
+    server, pid = server or Server(), os.getpid()
     os.register_at_fork(after_in_child=connection.close)  # or the function's children would hide its death
     with suppress(EOFError):
         while True:
             method, args = connection.recv()
+            known = len(server.files)
             try:
                 answer = getattr(server, method)(*args)
             except BaseException as error:
@@ -193,7 +202,9 @@ def serve(connection: Connection) -> None:
                 return
             with suppress(Exception):
                 sys.stdout.flush()
-            send(connection, answer)
+            send(connection, (answer, list(server.files)[known:] if len(server.files) > known else []))
+            if method == "load" and answer is True:
+                serve_forks(connection, partial(serve, server=server))
 
 
 def _as_answer(error: BaseException, who: str) -> ParityError:

@@ -8,19 +8,20 @@ from pathlib import Path
 from parity_cli.settings import DEFAULT_TARGET, Settings
 from parity_cli.stored.recordings import SHIPPED, read_recording
 from parity_cli.upstream import Upstream, open_installed, open_upstream
+from parity_cli.watching import note_files
 from parity_harness.model.function import Function, Origin, Project
 from parity_harness.model.interface import Interface
 from parity_harness.model.stored import Recording
 from parity_harness.trainers import is_in_a_file, outline, project_of, read_interface, short_name
 from parity_stubs.errors import ParityError
-from parity_stubs.tree import Tree
+from parity_stubs.tree import Snapshot, Tree
 
 BUNDLED_ADAPTER = "composer_loss:loss_fn"
 
 
 @dataclass(frozen=True)
 class Trainer:
-    """What a user's function is written for. `tree` supplies its missing imports, and it would stand in for `target`."""
+    """What a user's function is written for. `tree` supplies its missing imports. It stands in for `target`."""
 
     origin: Origin | None = None
     tree: Tree | None = None
@@ -56,6 +57,8 @@ def open_target(settings: Settings, repo: str | None, *, with_answers: bool = Tr
     if not is_live(settings, repo):
         return _recording(settings, with_answers)
     upstream = upstream_of(settings, project_of(settings.target), repo)
+    if upstream.origin.source == "path" and isinstance(files := upstream.tree.files, Snapshot):
+        note_files(Path(upstream.origin.location, file) for file in files.contents)
     try:
         function = target_in(upstream, settings.target, per_task=settings.per_task)
     except ParityError as error:

@@ -14,6 +14,7 @@ from parity_cli.flags import options, pairs
 from parity_cli.notices import with_notices
 from parity_cli.reports.model import Report
 from parity_cli.settings import Settings, load_settings
+from parity_cli.watching import note_files
 from parity_cli.worker import Worker, start_worker
 from parity_stubs.errors import ParityError
 
@@ -90,6 +91,7 @@ def _run(settings: Settings, repo: str | None, worker: Worker, draw_map: bool) -
     # All that is slow to import is imported now, while the worker is still importing torch.
     import parity_cli.reports.publish  # noqa: F401
 
+    note_files([*settings.trainer_config, *settings.batch, settings.contract, settings.recording])
     if settings.vet:
         from parity_cli.vetting.run import run_vet
 

@@ -10,7 +10,7 @@ from parity_cli.reports.model import Report
 from parity_cli.verdict import VerdictCommand
 
 
-@click.command("check", cls=VerdictCommand, error_data=ERROR_DATA)
+@click.command("check", cls=VerdictCommand, error_data=ERROR_DATA, can_watch=True)
 @flags.together(flags.adapter, flags.reference, flags.target, flags.live_upstream, flags.recording)
 @flags.together(flags.set_option, flags.mapping, flags.gradient_only, flags.trainer_config, flags.per_task, flags.only)
 @click.option("--batch", multiple=True, metavar="FILE", help="Add your real sequences to the sweep.")

@@ -10,7 +10,7 @@ from parity_cli.reports.model import Report
 from parity_cli.verdict import VerdictCommand
 
 
-@click.command("vet", cls=VerdictCommand, error_data=ERROR_DATA)
+@click.command("vet", cls=VerdictCommand, error_data=ERROR_DATA, can_watch=True)
 @flags.together(flags.adapter, flags.target, flags.live_upstream, flags.recording)
 @flags.together(flags.set_option, flags.input_role, flags.trainer_config, flags.only)
 @click.option("--contract", metavar="NAME_OR_FILE", help="A file that extends the default contract.")
