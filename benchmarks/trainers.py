@@ -2,8 +2,8 @@
 
     python benchmarks/trainers.py "$(scripts/download_wheels)" [ROUNDS]
 
-slime and NeMo-RL are timed if SLIME_REPO and NEMO_RL_REPO name clones. Each ratio is the median over the rounds. The two
-sides of a check run at once, so on an idle machine it takes less time than CPU time.
+slime and NeMo-RL are timed if SLIME_REPO and NEMO_RL_REPO name clones. Each ratio is the median over the rounds.
+The two sides of a check run at once, so on an idle machine it takes less time than CPU time.
 """
 
 import os

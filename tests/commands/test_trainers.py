@@ -26,6 +26,7 @@ from support.trainers import (
     adapter_in,
     assert_gives,
     loss_of,
+    verdict,
 )
 
 SLIME = "--target", "slime:policy", "--upstream-path", FIXTURES / "slime"
@@ -90,7 +91,7 @@ def test_no_case_has_options_that_the_trainer_refuses_together(fixed):
     ],
 )
 def test_adapters(upstream, file, name, code):
-    run = assert_code(check(*upstream, "--adapter", adapter_in(file, name)), code)
+    run = assert_code(verdict(*upstream, "--adapter", adapter_in(file, name)), code)
     assert code or "Assumed: " in run.stdout
 
 
@@ -114,11 +115,14 @@ def lab():
 
 @pytest.mark.slow
 def test_a_described_trainer_is_a_target_and_an_adapter(lab):
-    assert_code(check("--target", "lab", "--adapter", "lab/losses.py:one_sided"), 1)
-    run = assert_code(check("--adapter", "lab", *NEMO_RL, "--set", "reference_policy_kl_penalty=0"), 0)
+    failed = assert_code(check("--target", "lab", "--adapter", "lab/losses.py:one_sided"), 1)
+    saved = failed.json["findings"][0]["counterexample"]
+    assert_code(command("replay", saved), 1)
+    assert_code(command("replay", saved, "--adapter", "lab/losses.py:clipped_loss"), 0)
+    run = assert_code(verdict("--adapter", "lab", *NEMO_RL, "--set", "reference_policy_kl_penalty=0"), 0)
     assert "lab back-propagates result[0] / tokens * ranks" in said(run, "gaps")
     lab.write_text(lab.read_text().replace(" * ranks", ""))
-    assert_code(check("--adapter", "lab", *NEMO_RL, "--set", "reference_policy_kl_penalty=0"), 1)
+    assert_code(verdict("--adapter", "lab", *NEMO_RL, "--set", "reference_policy_kl_penalty=0"), 1)
 
 
 @pytest.mark.parametrize(
@@ -133,4 +137,4 @@ def test_a_described_trainer_is_a_target_and_an_adapter(lab):
 )
 def test_a_bad_description_says_what_to_mend(lab, right, wrong, words):
     lab.write_text(lab.read_text().replace(right, wrong))
-    assert_error(check("--target", "lab", "--adapter", "lab/losses.py:one_sided"), *words)
+    assert_error(verdict("--target", "lab", "--adapter", "lab/losses.py:one_sided"), *words)

@@ -9,7 +9,7 @@ import pytest
 
 from parity_harness.model.case import Totals
 from support import ROOT
-from support.checks import assert_code, assert_error, check, command, said
+from support.checks import assert_code, assert_error, command, said
 from support.trainers import (
     CISPO,
     DUAL_CLIP,
@@ -24,6 +24,7 @@ from support.trainers import (
     adapter_in,
     assert_gives,
     loss_of,
+    verdict,
 )
 
 pytestmark = pytest.mark.slow
@@ -174,6 +175,8 @@ DAPO = [word for setting in DAPO.split() for word in ("--set", setting)]
         ("trl:grpo", TRL, "for_trl", "Dapo", DAPO, 0),
         ("trl:grpo", TRL, "for_trl", "FromLogits", DAPO, 0),
         ("trl:grpo", TRL, "for_trl", "TrainsOnToolOutput", DAPO, 1),
+        ("trl:grpo", "trl-0.21.0", "for_trl", "Detached", [], 1),
+        ("liger:grpo", LIGER, "for_liger", "Unchanged", [], 0),
         ("trl:grpo", TRL, "plain", "with_tools", [], 0),
         ("openrlhf:policy", OPENRLHF, "for_openrlhf", "Unchanged", [], 0),
         ("openrlhf:policy", OPENRLHF, "for_openrlhf", "OneClipRange", [], 1),
@@ -183,21 +186,21 @@ DAPO = [word for setting in DAPO.split() for word in ("--set", setting)]
     ],
 )
 def test_adapters(wheels, target, wheel, file, name, flags, code):
-    run = check("--target", target, "--upstream-path", wheels[wheel], "--adapter", adapter_in(file, name), *flags)
+    run = verdict("--target", target, "--upstream-path", wheels[wheel], "--adapter", adapter_in(file, name), *flags)
     assert_code(run, code)
     assert code or not run.json["warnings"]
 
 
 def test_a_subclass_is_told_what_it_ignores_and_what_is_unset(wheels):
     trl = "--target", "trl:grpo", "--upstream-path", wheels[TRL]
-    run = assert_code(check(*trl, "--adapter", adapter_in("for_trl", "Dapo")), 1)
+    run = assert_code(verdict(*trl, "--adapter", adapter_in("for_trl", "Dapo")), 1)
     assert "--set loss_type=dapo" in said(run, "warnings")
-    assert_error(check(*trl, "--adapter", adapter_in("for_trl", "NeedsMore")), "--set scale_from_elsewhere=VALUE")
+    assert_error(verdict(*trl, "--adapter", adapter_in("for_trl", "NeedsMore")), "--set scale_from_elsewhere=VALUE")
 
 
 def test_trl_beside_its_installed_dependencies(trainers_python):
     flags = "--target", "trl:grpo", "--upstream-installed", "--python", trainers_python
-    assert_code(check(*flags, "--adapter", adapter_in("for_trl", "Logged")), 0)
+    assert_code(verdict(*flags, "--adapter", adapter_in("for_trl", "Logged")), 0)
 
 
 @pytest.mark.parametrize(

@@ -2,20 +2,23 @@
 
 import math
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from parity_cli.checking.functions import target_in
 from parity_cli.upstream import open_upstream
 from parity_cli.worker import start_worker
+from parity_harness.jobs import compare
 from parity_harness.model.case import Case
 from parity_harness.model.function import Binding
 from parity_harness.model.request import Runtime
 from parity_harness.sides.forked import ForkedSide
 from parity_harness.trainers import project_of
 from support import ROOT
-from support.checks import shared_worker
+from support.checks import check, shared_worker
 
 FIXTURES = ROOT / "tests/data/trainers"
 # Ratios 1, 1.5 and 0.5 with an advantage of 1, and then one token of ratio 4 with an advantage of -1.
@@ -63,6 +66,12 @@ def loss_of(target, source, rev=None):
     with shared_worker(), start_worker(None, None) as worker, ForkedSide(worker, function, Runtime(), "it") as side:
         side.bind(Binding.alone(interface))
         yield run
+
+
+def verdict(*flags):
+    """Run `check` without its search for causes, which is most of the time that a mismatch takes."""
+    with mock.patch.object(compare, "check", partial(compare.check, explain=False)):
+        return check(*flags)
 
 
 def assert_gives(result, expected):

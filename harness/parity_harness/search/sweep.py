@@ -83,7 +83,7 @@ class Sweeper:
         return outcome if outcome.case is case else first
 
     def _same_bits(self, outcome: Outcome) -> Outcome | None:
-        """Return a match if the reference rounds to the very same bits, which costs far less to learn than an excuse."""
+        """Return a match if the reference rounds to the same bits, which costs far less to learn than an excuse."""
         reference, case = self.comparison.reference, outcome.case
         is_doubtful = outcome.status == "fail" or self.comparison.is_near_the_limit(outcome)
         if not is_doubtful or case.probe or case.dtype == "float64" or not reference.is_live:

@@ -76,6 +76,7 @@ class Described(Convention):
 
         def call(arguments: Arguments) -> Returned:
             names = {"torch": torch, **arguments.inputs, **vars(totals_of(arguments, arguments.inputs["mask"]))}
+            names["tokens"] = max(names["tokens"], 1)
             result = callee({**evaluated(args, names), **arguments.options})
             return Returned(scalar_loss(evaluated(loss, names | {"result": result})))
 

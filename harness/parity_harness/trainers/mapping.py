@@ -12,7 +12,7 @@ from parity_harness.model.interface import LOGPROBS, Field, Interface
 from parity_harness.model.request import Names
 from parity_harness.trainers.names import Concept, concept_of
 from parity_stubs.errors import ParityError, suggest
-from parity_stubs.option import Option
+from parity_stubs.option import Need, Option
 
 _VALUE_CLIPS: tuple[Concept, ...] = ("value_clip", "clip")
 
@@ -231,7 +231,7 @@ class Mapper:
                     f"{self.names.reference.capitalize()}'s {option.name} has {default}. Add --set {option.name}=VALUE."
                 )
             if option.name in own:
-                yield _within_both(option, own[option.name]) if self.equals else option
+                yield _within_both(option, own[option.name]) if self.equals else self._with_upper_bound(option, own)
             elif theirs[option.name] == option.name and (not is_unset or (option.required and self.equals)):
                 yield option
             elif theirs[option.name] == option.name and option.required:
@@ -248,6 +248,15 @@ class Mapper:
                     f"{self.names.reference}'s. Add --set {option.name}=VALUE, or --map {option.name}=OPTION."
                 )
             yield option
+
+    def _with_upper_bound(self, option: Option, own: Mapping[str, Option]) -> Option:
+        """Where only the reference's upper clip bound follows its plain one, the plain one is never moved alone."""
+        concepts = _by_concept(self.reference)
+        high = concepts.get("clip_high")
+        if option is not concepts.get("clip") or high is None or high.default is not None:
+            return option
+        is_constant = high.name in own and own[high.name].default is not None
+        return replace(option, needs=(*option.needs, Need(high.name, option.default))) if is_constant else option
 
     def _fallbacks(self, ours: Mapping[str, str]) -> dict[str, Any]:
         """The candidate gets the reference's default where it has none, or where a trainer would always pass one.

@@ -71,7 +71,9 @@ class SkyRlLoss(StepConvention):
 
     def read(self, tree: Tree, target: str) -> Reading:
         entry = self.entry(tree)
-        node = registered(entry, "register_policy_loss")[_loss_name(tree, target)]
+        node = registered(entry, "register_policy_loss").get(name := _loss_name(tree, target))
+        if node is None:
+            raise ParityError(f"it registers no loss {name}.")
         if draws_random_numbers(node):
             raise ParityError(f"{node.name} draws random numbers, so two correct versions of it need not agree.")
         return self._read(tree, target, (entry, node))
@@ -164,7 +166,12 @@ class SkyRlLoss(StepConvention):
 def _loss_name(tree: Tree, target: str) -> str:
     """`skyrl:default` is whichever loss a revision's config names."""
     name = target.partition(":")[2]
-    return str(algorithm_config(tree)["policy_loss_type"].default) if name == "default" else name
+    if name != "default":
+        return name
+    option = algorithm_config(tree).get("policy_loss_type")
+    if option is None:
+        raise ParityError("its config has no policy_loss_type.")
+    return str(option.default)
 
 
 def algorithm_config(tree: Tree) -> dict[str, Option]:

@@ -54,7 +54,7 @@ def adapter_of(settings: Settings, trainer: Trainer) -> Function:
         raise ParityError("A reference was named, and nothing to compare with it. Add --adapter SPEC.")
     if spec is None and target != DEFAULT_TARGET:
         raise ParityError(f"The bundled adapter is for {DEFAULT_TARGET}. Name yours with --adapter.")
-    recipe = _recipe(settings, spec) or _recipe(settings, settings.reference)
+    recipe = recipe_named(settings, spec) or recipe_named(settings, settings.reference)
     return replace(
         own_function(recipe.call if recipe and recipe.name == spec else spec, settings.adapter_root, trainer),
         recipe=recipe,
@@ -68,7 +68,7 @@ def adapter_of(settings: Settings, trainer: Trainer) -> Function:
 def own_reference(settings: Settings, adapter: Function) -> Iterator[Function]:
     """Yield `--reference`, or else the adapter itself, as it is now or as it was at `--reference-rev`."""
     reference = replace(adapter, spec=settings.reference or adapter.spec, trainer_kwargs=None)
-    if recipe := _recipe(settings, settings.reference):
+    if recipe := recipe_named(settings, settings.reference):
         reference = replace(reference, spec=recipe.call, recipe=recipe)
     if settings.reference_rev is None:
         yield reference
@@ -117,7 +117,7 @@ def waivers_of(settings: Settings) -> tuple[Waiver, ...]:
     return tuple(waivers)
 
 
-def _recipe(settings: Settings, name: str | None) -> Recipe | None:
+def recipe_named(settings: Settings, name: str | None) -> Recipe | None:
     trainer = settings.trainers.get(name or "")
     return Recipe(str(name), trainer.call, trainer.args, trainer.loss) if trainer else None
 

@@ -11,7 +11,7 @@ from parity_cli import flags
 from parity_cli.checking.functions import Trainer, own_function
 from parity_cli.checking.report import check_report
 from parity_cli.checking.run import ERROR_DATA, settings_from
-from parity_cli.checking.sides import OWN_NAMES, runtime_of, time_limit
+from parity_cli.checking.sides import OWN_NAMES, recipe_named, runtime_of, time_limit
 from parity_cli.contract import load_contract
 from parity_cli.reports.model import Report
 from parity_cli.settings import Settings
@@ -61,6 +61,8 @@ def sides_of(saved: Counterexample, adapter_root: str | None, settings: Settings
     given = {name: saved.answer.case.options.get(name, value) for name, value in saved.given.items()}
     adapter = own_function(saved.adapter, adapter_root, Trainer(tree=_tree_at_hand(saved, settings.python)))
     adapter = replace(adapter, roles=saved.roles, given=given, trainer_kwargs=saved.trainer_kwargs)
+    called = (name for name, trainer in settings.trainers.items() if trainer.call == saved.adapter)
+    adapter = replace(adapter, recipe=recipe_named(settings, next(called, saved.reference.target)))
     sweep = Sweep(load_contract(), given=given, names=saved.names)
     names = Names() if saved.origin.project else OWN_NAMES
     return Sides(as_recording(saved), adapter, sweep, runtime_of(settings), saved.target, names)

@@ -64,6 +64,12 @@ class TrainsOnToolOutput(Dapo):
         return inputs["completion_mask"]
 
 
+class Detached(GRPOTrainer):
+    def _get_per_token_logps_and_entropies(self, *args, **kwargs):
+        logprobs, *rest = super()._get_per_token_logps_and_entropies(*args, **kwargs)
+        return logprobs.detach() + 0 * logprobs, *rest
+
+
 class NeedsMore(GRPOTrainer):
     def _compute_loss(self, model, inputs):
         return super()._compute_loss(model, inputs) * self.scale_from_elsewhere

@@ -20,7 +20,7 @@ from parity_harness.trainers.source.code import methods
 from parity_harness.trainers.staging.logits import AlreadyNormalised, as_logits
 from parity_harness.trainers.staging.setup import run_steps
 from parity_harness.trainers.staging.step import Staged, called, scalar_loss
-from parity_harness.trainers.trl.trainer import LOGPROB_METHODS, SWITCHED_OFF, TrainerReading
+from parity_harness.trainers.trl.trainer import LOGPROB_METHODS, SWITCHED_OFF, TrainerReading, without_super
 from parity_stubs.errors import ParityError
 from parity_stubs.stand_ins import Config
 
@@ -59,7 +59,12 @@ class Instances:
         self._function = function if owner is None else None
         self._reading = reading
         self._defaults = reading.defaults
-        self._results = {name: _results(reading, name) for name in LOGPROB_METHODS}
+        for name in LOGPROB_METHODS:
+            fake = staticmethod(partial(_logprobs, _results(reading, name)))
+            faked = {node.name for _, node in without_super(reading.lineage, name)}
+            for ancestor in self._class.__mro__:
+                if ancestor.__name__ in faked:
+                    setattr(ancestor, name, fake)
         self._made: dict[str, Any] = {}
 
     def trainer(self, options: Mapping[str, Any], batch: Batch) -> Any:
@@ -109,7 +114,6 @@ class Instances:
             padding_value=0,
             pad_token_id=0,
         )
-        vars(trainer).update({name: partial(_logprobs, count) for name, count in self._results.items()})
         run_steps(self._reading.trainer_steps, trainer, {**options, "args": args})
         vars(trainer).update({name: value for name, value in options.items() if name not in self._reading.declared})
         if self._function is not None:
@@ -154,7 +158,7 @@ def _logprobs(results: int, model: _Model, *args: Any, **kwargs: Any) -> Any:
 
 def _results(reading: TrainerReading, method: str) -> int:
     """Return how many things a method returns in this revision, or 0 for a dict."""
-    for _, function in methods(reading.lineage, method):
+    for _, function in methods(without_super(reading.lineage, method), method):
         for node in ast.walk(function):
             if isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple | ast.Dict):
                 return len(node.value.elts) if isinstance(node.value, ast.Tuple) else 0

@@ -51,7 +51,7 @@ _SUPPLIED = (*SWITCHED_OFF, "args", "model", "ref_model", "accelerator", "_metri
 _SUPPLIED += ("pad_token_id", "router_aux_loss_coef", "aux_loss_coef")
 _FAKED = (*LOGPROB_METHODS, "compute_liger_loss", "_compute_loss_liger", "profiling_decorator", "null_ref_context")
 # Methods that shape the batch before the loss sees it.
-_BEFORE_THE_LOSS = ("_generate_and_score_completions", "_prepare_inputs", "training_step", *LOGPROB_METHODS)
+_BEFORE_THE_LOSS = ("_generate_and_score_completions", "_prepare_inputs", "training_step")
 HELD = "|".join((*SWITCHED_OFF, *_SUPPLIED, "temperature", "gradient_\\w+", "per_device_\\w+", "generation_batch_size"))
 
 
@@ -118,7 +118,9 @@ class TrlTrainer(StepConvention):
         roles = context.function.roles
         added = [Field(key, named_role(role), BATCH) for key, role in roles.items() if key not in interface.names]
         own = [place for place in reading.lineage if not place[0].source.module.startswith("trl.trainer.")]
-        skipped = [f"the adapter's {name}, which is not run" for name in _BEFORE_THE_LOSS if methods(own, name)]
+        unrun = [name for name in _BEFORE_THE_LOSS if methods(own, name)]
+        unrun += [name for name in LOGPROB_METHODS if without_super(own, name)]
+        skipped = [f"the adapter's {name}, which is not run" for name in unrun]
         interface = replace(interface, fields=(*interface.fields, *added), unchecked=(*interface.unchecked, *skipped))
         return Description(interface, tuple(_ignored_options(reading, target, context)))
 
@@ -161,6 +163,10 @@ class TrlTrainer(StepConvention):
             raise ParityError(f"its {self.algorithm}Trainer has no compute_loss, so its loss cannot be run alone.")
         code = Code(tree, (*_FAKED, *(node.name for _, node in lineage)))
         code.add_methods(lineage, "compute_loss")
+        for name in LOGPROB_METHODS:
+            for module, node in methods(lineage, name):
+                if name in words_in([node]):  # it builds on its parent's, so it runs
+                    code.add(module, node)
         if override:
             code.add(*override)
         self.more_code(code, lineage)
@@ -202,6 +208,11 @@ class TrlTrainer(StepConvention):
                 if any(node.name == base for _, node in found):
                     return found
         return lineage_of(tree, first_module(tree, f"trl.trainer.{self.algorithm.lower()}_config"), base)
+
+
+def without_super(lineage: Lineage, method: str) -> Lineage:
+    """Return the classes whose own version of a method does without its parent's."""
+    return [place for place in lineage for _, node in methods([place], method) if method not in words_in([node])]
 
 
 def _class_of(loaded: Any) -> type | None:
