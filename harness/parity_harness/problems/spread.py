@@ -9,7 +9,8 @@ from parity_harness.model.interface import Interface
 from parity_harness.problems.drawing import generator, magnitudes, signs
 from parity_harness.problems.tokens import laid_out
 
-# A row's mean log-ratio spans GSPO's clip range, which is some 1e-4, and a dual clip. With its noise, and a shift of some rows, it stays under 5.
+# A row's mean log-ratio spans GSPO's clip range, which is some 1e-4, and a dual clip.
+# With its noise, and a shift of some rows, it stays under 5.
 _ROW_LOG_RATIOS = (1e-4, 2.5)
 _NOISE = 1.4
 # Rows with no advantage show the terms that a large one would drown, such as KL.

@@ -101,7 +101,7 @@ class SettingsSearch:
         return any(math.isfinite(d) and d != self.distance(settings) for d in self.trials.distances(self.active, tried))
 
     def in_effect(self, settings: Settings, option: Option) -> Any:
-        """Return an option's value, or if that is None, the one number that the function is seen to use in its place."""
+        """Return an option's value, or if that is None, the number that the function is seen to use in its place."""
         if settings[option.name] is not None or option.kind != "float":
             return settings[option.name]
         numbers = filter(None, _allowed(option, self._values(option, settings)))
@@ -140,21 +140,39 @@ class SettingsSearch:
         """A switch may make things worse until its own numbers are set, and a number may be none of the hints."""
         while not self._is_over(best):
             found = self._tuned(best)
-            for name, moved in self._leaps(best):
+            for held, moved in self._leaps(best):
                 if self._is_over(found):
                     break
-                found = self._best(found, [self._descended(self._descended(moved, held=[name]))])
+                found = self._best(found, [self._descended(self._descended(moved, held))])
             if found is best:
                 break
             best = found
         return best
 
-    def _leaps(self, best: Settings) -> Iterator[tuple[str, Settings]]:
-        """Yield each switch thrown, from the best settings and from the defaults. The idle ones come last."""
-        bases = (best, self.start)
-        leaps = [(o.name, moved, base) for base in bases for o in self._switches for moved in self._moves(base, o)]
-        leaps.sort(key=lambda leap: (self.distance(leap[1]) == self.distance(leap[2]), self.distance(leap[1])))
-        yield from ((name, moved) for name, moved, _ in leaps)
+    def _leaps(self, best: Settings) -> Iterator[tuple[list[str], Settings]]:
+        """Yield changes to descend from, and the names to hold meanwhile: from the best settings, then the defaults."""
+        for base in (best, self.start):
+            thrown = [(option.name, moved) for option in self._switches for moved in self._moves(base, option)]
+            thrown.sort(key=lambda item: self.distance(item[1]))
+            for name, moved in thrown:
+                if self.distance(moved) != self.distance(base):
+                    yield [name], moved
+                else:
+                    yield from (([name, other], opened) for other, opened in self._opened(base, moved))
+            for option in (item for item in self._numbers if not base[item.name] and self.matters(base, item)):
+                yield from (([option.name], moved) for moved in self._with_each(base, option, self._given_numbers))
+
+    def _opened(self, before: Settings, after: Settings) -> Iterator[tuple[str, Settings]]:
+        """A switch that changes nothing may let another option act, as one for a KL term does its weight of 0."""
+        for option in (*self._numbers, *self._switches):
+            if before[option.name] == after[option.name] and self.matters(after, option) > self.matters(before, option):
+                is_number = option.kind in ("float", "int")
+                moves = self._with_each(after, option, self._given_numbers) if is_number else self._moves(after, option)
+                yield from ((option.name, moved) for moved in moves)
+
+    @property
+    def _given_numbers(self) -> list[float]:
+        return [hint for hint in self.hints if hint and math.isfinite(hint)]
 
     def _tuned(self, settings: Settings) -> Settings:
         """Set each number digit by digit, so that of those which fit, the shortest is found."""
