@@ -96,4 +96,4 @@ def option_value(text: str) -> Any:
             return parse(text)
         except (ValueError, RecursionError):
             continue
-    return {"true": True, "false": False, "none": None}.get(text.lower(), text)
+    return {"true": True, "false": False, "none": None, "null": None}.get(text.lower(), text)

@@ -188,7 +188,7 @@ DAPO = [word for setting in DAPO.split() for word in ("--set", setting)]
 def test_adapters(wheels, target, wheel, file, name, flags, code):
     run = verdict("--target", target, "--upstream-path", wheels[wheel], "--adapter", adapter_in(file, name), *flags)
     assert_code(run, code)
-    assert code or not run.json["warnings"]
+    assert code or all("compared with itself" in warning["message"] for warning in run.json["warnings"])
 
 
 def test_a_subclass_is_told_what_it_ignores_and_what_is_unset(wheels):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
+import re
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
@@ -52,6 +53,8 @@ _SUPPLIED += ("pad_token_id", "router_aux_loss_coef", "aux_loss_coef")
 _FAKED = (*LOGPROB_METHODS, "compute_liger_loss", "_compute_loss_liger", "profiling_decorator", "null_ref_context")
 # Methods that shape the batch before the loss sees it.
 _BEFORE_THE_LOSS = ("_generate_and_score_completions", "_prepare_inputs", "training_step")
+# Options that only tune what another one switches on.
+_TUNING = re.compile(r"(vllm|sapo|vespo|discopop|f_alpha)_\w+|use_bias_correction_kl|max_completion_length")
 HELD = "|".join((*SWITCHED_OFF, *_SUPPLIED, "temperature", "gradient_\\w+", "per_device_\\w+", "generation_batch_size"))
 
 
@@ -63,6 +66,7 @@ class TrainerReading(Reading):
     config_steps: list[Step]
     trainer_steps: list[Step]
     divides: bool
+    read_by_loss: set[str]
 
 
 class TrlTrainer(StepConvention):
@@ -122,7 +126,8 @@ class TrlTrainer(StepConvention):
         unrun += [name for name in LOGPROB_METHODS if without_super(own, name)]
         skipped = [f"the adapter's {name}, which is not run" for name in unrun]
         interface = replace(interface, fields=(*interface.fields, *added), unchecked=(*interface.unchecked, *skipped))
-        return Description(interface, tuple(_ignored_options(reading, target, context)))
+        upstream = self.read(Imported(context.function, TRL.package), self.name)
+        return Description(interface, tuple(_ignored_options(reading, upstream, context)))
 
     def bind(self, loaded: Any, interface: Interface, context: Context) -> Call:
         from parity_harness.trainers.trl.instance import Instances
@@ -172,7 +177,8 @@ class TrlTrainer(StepConvention):
         self.more_code(code, lineage)
         trainer_steps = setup_steps(lineage, "__init__", code.words, _SUPPLIED)
         config = self._config(tree, lineage)
-        wanted = code.words | words_in(step.node for step in trainer_steps) | {"steps_per_generation"}
+        read_by_loss = code.words | words_in(step.node for step in trainer_steps)
+        wanted = read_by_loss | {"steps_per_generation"}
         config_steps = setup_steps(config, "__post_init__", wanted, ("generation_batch_size", "world_size"))
         for step in (*config_steps, *trainer_steps):
             code.add(step.module, step.node)
@@ -194,7 +200,7 @@ class TrlTrainer(StepConvention):
             unchecked=tuple(f"{name} (left off)" for name in left_off),
             assumptions=(f"transformers {outer}",),
         )
-        return TrainerReading(interface, code, declared, lineage, config_steps, trainer_steps, divides)
+        return TrainerReading(interface, code, declared, lineage, config_steps, trainer_steps, divides, read_by_loss)
 
     def _config(self, tree: Tree, lineage: Lineage) -> Lineage:
         """Return the config class that the constructor names, or that lies beside a subclass, or else TRL's own."""
@@ -252,11 +258,11 @@ def _is_divided(lineage: Lineage) -> bool:
     return True
 
 
-def _ignored_options(reading: Reading, target: Interface, context: Context) -> Iterator[Note]:
+def _ignored_options(reading: TrainerReading, upstream: TrainerReading, context: Context) -> Iterator[Note]:
     """An override that does without `super()` often serves one recipe, and its author should be told how to say so."""
-    taken = {option.name for option in reading.interface.options} | context.function.given.keys()
-    numbers = [option for option in target.options if option.kind == "float" and option.default not in (None, 0, 1)]
-    unread = [o for o in target.options if o.name not in taken and o not in numbers and o.kind != "other"]
+    taken = reading.read_by_loss | context.function.given.keys()
+    wanted = [option for option in upstream.interface.options if option.name in upstream.read_by_loss - taken]
+    unread = [option for option in wanted if not _TUNING.fullmatch(option.name)]
     if unread:
         flags = " ".join(f"--set {option.name}={_spelled(option.default)}" for option in unread)
         message = f"The adapter never reads some of upstream's options. If you leave them alone, say so: {flags}"
