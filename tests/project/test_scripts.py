@@ -25,7 +25,7 @@ case "$2 $3" in
 *) exec "$REAL_PYTHON" "$@" ;;
 esac
 """
-COLD = ["venv --clear", "pip install torch==2.13.0", "pip install --editable .[dev,parquet] torch==2.13.0"]
+COLD = ["venv --clear", "pip install torch==2.13.0", "pip install --editable . torch==2.13.0"]
 
 
 @dataclass
@@ -69,10 +69,17 @@ def test_installs_once_and_passes_on_arguments_folder_and_status(checkout, tmp_p
     done = checkout.run("parity", "check", "two words", "", STATUS="1")
     expected = [str(tmp_path), str(tmp_path / "cache"), "parity_cli", "check", "two words", ""]
     assert (done.returncode, done.stdout.splitlines()) == (1, expected)
-    assert "pip's chatter" in done.stderr
+    assert len(done.stderr.splitlines()) == 1 and "chatter" not in done.stderr
     assert checkout.calls() == COLD
-    assert checkout.run("test").stderr == ""
+    assert checkout.run("parity", "check").stderr == ""
     assert checkout.calls() == []
+
+
+def test_extras_are_installed_when_first_needed(checkout):
+    checkout.run("parity", "check")
+    for script, *args in (("parity", "check", "--prove"), ("parity", "logprobs"), ("test",), ("parity", "logprobs")):
+        checkout.run(script, *args)
+    assert [call.split()[3] for call in checkout.calls() if "--editable" in call] == [".", ".[parquet,prove]", ".[dev]"]
 
 
 def test_a_changed_pyproject_installs_again_and_keeps_the_environment(checkout):
@@ -105,6 +112,7 @@ def test_a_failed_set_up_is_no_verdict_and_is_tried_again(checkout, env):
     done = checkout.run("parity", "check", **env)
     assert (done.returncode, done.stdout) == (2, "")
     assert "the set-up failed" in done.stderr
+    assert ("pip's chatter" in done.stderr) == ("PIP_STATUS" in env)
     checkout.calls()
     assert checkout.run("parity").returncode == 0
     assert checkout.calls() == COLD
@@ -124,7 +132,7 @@ def test_an_interrupted_install_starts_afresh(checkout, stop):
 
 
 def test_cold_runs_at_once_share_one_install(checkout):
-    processes = [checkout.start(script, PIP_SECONDS="0.3") for script in ("parity", "test", "parity")]
+    processes = [checkout.start(script, PIP_SECONDS="0.3") for script in ("parity",) * 3]
     assert all(process.communicate(timeout=60)[0] and process.returncode == 0 for process in processes)
     assert checkout.calls() == COLD
 
