@@ -2,8 +2,8 @@
 
     python benchmarks/port.py TRL_SOURCE VERL_SOURCE OPENRLHF_SOURCE
 
-A source is a wheel, a folder or a revision. The check is `parity diff` of TRL's loss with itself: one whole sweep of
-two live sides. Times are CPU seconds over all of a command's processes, and need Linux.
+TRL's source is a wheel or a folder, and the others may also be revisions. The check is that of a subclass of TRL's
+trainer which changes nothing. Times are CPU seconds over all of a command's processes, and need Linux.
 """
 
 import ctypes
@@ -61,7 +61,10 @@ def _children_seconds() -> float:
 def main(trl: str, verl: str, openrlhf: str) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that a side which outlives its worker is counted
     sources = {"trl": trl, "verl": verl, "openrlhf": openrlhf}
-    check, _ = timed("diff", trl, trl, "--target", "trl:grpo")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "mine.py").write_text("from trl import GRPOTrainer\nclass Mine(GRPOTrainer): ...\n")
+        check, result = timed("check", f"--adapter={folder}/mine.py:Mine", "--target=trl:grpo", "--upstream-path", trl)
+    assert result["verdict"] == "pass", result["findings"]
     print(f"One check: {check:.1f} s\n{'':52}{'x check':>8}  recovered")
     for name, recipe in RECIPES.items():
         for first, second in itertools.permutations(recipe, 2):

@@ -115,6 +115,8 @@ def _what(step: Step) -> list[str]:
             lines.append(f"Consistent with: {finding.cause.text}")
         if finding.waivers:
             lines.append(f"Only where {' or '.join(map(str, finding.waivers))}")
+        elif finding.example and (options := finding.example.case.options):
+            lines.append(f"Seen with {', '.join(f'{name}={value!r}' for name, value in options.items())}")
     lines += [f"{heading}: {items}" for heading, items in grouped(step.changes)]
     if step.since:
         lines.append(f"Compared with {step.since.sha[:9]}: the change may lie in the unloadable commits between")

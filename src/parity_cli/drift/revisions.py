@@ -25,7 +25,7 @@ def sides_of(settings: Settings, before: Function, after: Function, names: Names
     before, after = (replace(side, roles=settings.input, given=settings.set) for side in (before, after))
     sweep = replace(sweep_of(settings, settings.set), read_batch=None, gradient_only=False)
     # A function that a fork has moved is read by its signature, and its options may go by other names.
-    are_alike = (before.interface is None) == (after.interface is None)
+    are_alike = before.spec == after.spec or None not in (before.interface, after.interface)
     return Sides(before, after, sweep, runtime_of(settings), before.interface, names, equals=are_alike)
 
 
