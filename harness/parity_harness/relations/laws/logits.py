@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -23,8 +24,16 @@ _STEP = 2.0**-7
 
 class _OfLogits(Law):
     def applies(self, interface: Interface) -> bool:
-        is_a_softmax = is_named(interface, f"{_LOGPROBS}|entropy")
-        return is_a_softmax and "logits" in interface.by_role and "token" in interface.output_axes
+        return "logits" in interface.by_role and "token" in interface.output_axes
+
+    def test(self, subject: Subject, case: Case) -> Breach | None:
+        """Its name must say that it is such a function, or equal logits must give it the log of the vocabulary."""
+        if not is_named(subject.interface, f"{_LOGPROBS}|entropy") and not _on_equal_logits(subject, case):
+            raise Unfit
+        return self.test_softmax(subject, case)
+
+    @abstractmethod
+    def test_softmax(self, subject: Subject, case: Case) -> Breach | None: ...
 
     def cases(self, interface: Interface, ordinary: Case) -> Iterator[Case]:
         """Logits that bfloat16 holds, so that neither a shift nor a cast rounds them."""
@@ -36,7 +45,7 @@ class LogitShift(_OfLogits):
     name = "shift"
     trial = "logit_shift"
 
-    def test(self, subject: Subject, case: Case) -> Breach | None:
+    def test_softmax(self, subject: Subject, case: Case) -> Breach | None:
         name = subject.interface.by_role["logits"].name
         if any("cap" in option for option, value in subject.interface.values(case).items() if value):
             raise Unfit
@@ -55,9 +64,11 @@ class Normalised(_OfLogits):
     compares = False
 
     def applies(self, interface: Interface) -> bool:
-        return super().applies(interface) and is_named(interface, _LOGPROBS) and "token_id" in interface.by_role
+        return super().applies(interface) and "token_id" in interface.by_role
 
-    def test(self, subject: Subject, case: Case) -> Breach | None:
+    def test_softmax(self, subject: Subject, case: Case) -> Breach | None:
+        if _on_equal_logits(subject, case) != -1 and not is_named(subject.interface, _LOGPROBS):
+            raise Unfit
         logits, ids = (subject.interface.by_role[role].name for role in ("logits", "token_id"))
         words = range(case.arrays[logits].shape[-1])
         each = subject.results(*(case.with_array(ids, np.full_like(case.arrays[ids], word)) for word in words))
@@ -86,7 +97,7 @@ class BannedWords(_OfLogits):
         logits = ordinary.arrays[name]
         yield ordinary.with_array(name, np.concatenate([logits, np.full_like(logits[..., :1], -np.inf)], -1))
 
-    def test(self, subject: Subject, case: Case) -> Breach | None:
+    def test_softmax(self, subject: Subject, case: Case) -> Breach | None:
         name = subject.interface.by_role["logits"].name
         logits = case.arrays[name]
         (observed,) = subject.observe(case, call=ACTIVE)
@@ -107,7 +118,7 @@ class TrueSlope(_OfLogits):
     name = "gradient"
     trial = "true_slope"
 
-    def test(self, subject: Subject, case: Case) -> Breach | None:
+    def test_softmax(self, subject: Subject, case: Case) -> Breach | None:
         name = subject.interface.by_role["logits"].name
         logits = case.arrays[name]
         direction = generator("slope").choice((-1.0, 1.0), logits.shape)
@@ -132,7 +143,7 @@ class HalfPrecision(_OfLogits):
         name = interface.by_role["logits"].name
         yield ordinary.with_array(name, round_to(3 * ordinary.arrays[name] + 16, "bfloat16"))
 
-    def test(self, subject: Subject, case: Case) -> Breach | None:
+    def test_softmax(self, subject: Subject, case: Case) -> Breach | None:
         wide, narrow = subject.results(case, replace(case, dtype="bfloat16"), call=ACTIVE)
         errors = np.abs(wide.value - narrow.value)  # type: ignore[operator]
         if errors.max() <= subject.limits.half_precision:
@@ -145,3 +156,12 @@ class HalfPrecision(_OfLogits):
         message = "On bfloat16 logits, it loses the result by subtracting large numbers"
         harm = "Likely tokens would get logprobs that are far off, or 0"
         return Breach(message, harm, remedy, "cancels", {"float32": wide, "bfloat16": narrow})
+
+
+def _on_equal_logits(subject: Subject, case: Case) -> int:
+    """Return -1 if the first token gets minus the log of the vocabulary's size, 1 if it gets that log, and else 0."""
+    name = subject.interface.by_role["logits"].name
+    (flat,) = subject.results(case.with_array(name, np.zeros_like(case.arrays[name])))
+    assert flat.value is not None
+    ratio = flat.value.flat[0] / np.log(case.arrays[name].shape[-1]) if flat.value.size else 0.0
+    return int(np.sign(ratio)) if abs(abs(ratio) - 1) <= subject.limits.negligible else 0

@@ -13,7 +13,7 @@ from parity_harness.model.vetted import Breach
 from parity_harness.problems.ordinary import active_tokens, masking_fields, with_active
 from parity_harness.relations.laws.base import ACTIVE, SUMMED, Law, Subject, Unfit, noun
 
-# What a model computes, and so may be anything at a masked token. A trainer computes the rest, and pads it with 0.
+# What a model computes, and so may be anything at a masked token. A trainer computes the rest, and pads it itself.
 _FROM_A_MODEL = (*LOGPROBS, "logits", "ref_logits", "hidden", "entropy", "value", "prediction", "term")
 _FROM_THE_TRAINER = ("advantage", "weight", "return")
 _PREDICT_THE_NEXT = ("logits", "ref_logits", "hidden")
@@ -223,7 +223,8 @@ def _with_masked_token(subject: Subject, case: Case, at: int) -> tuple[Observati
             longer = longer.with_array(field.name, np.insert(case.arrays[field.name], at, False, -1))
     for field in _per_token(interface, case):
         if field.role in ("reward", *_FROM_THE_TRAINER):
-            longer = longer.with_array(field.name, np.insert(case.arrays[field.name], at, 0.0, -1))
+            padding = 1.0 if field.role == "weight" else 0.0
+            longer = longer.with_array(field.name, np.insert(case.arrays[field.name], at, padding, -1))
     plain, padded = subject.results(case, longer, call=ACTIVE)
     axes = {field.name: field.axes.index("token") for field in interface.fields if "token" in field.axes}
     gradients = {name: np.delete(g, at, axes[name]) if name in axes else g for name, g in padded.gradients.items()}

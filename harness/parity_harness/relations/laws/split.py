@@ -146,6 +146,9 @@ class Split(Law):
             if field not in masking_fields(interface) and field.axes[0] == interface.axes[0]:
                 first = arrays[field.name][(0,) * len({*field.axes} & {*interface.axes})]
                 arrays[field.name] = np.broadcast_to(first, arrays[field.name].shape).copy()
+        if new := interface.by_role.get("new"):  # on policy, so that they are not all clipped
+            older = [field for field in interface.present(case) if field.role in ("old", "sampler")]
+            arrays |= {field.name: arrays[new.name] for field in older if field.axes == new.axes}
         alike = replace(case, arrays=arrays)
         try:
             cut = self._cut(subject, alike)

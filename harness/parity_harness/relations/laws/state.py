@@ -41,7 +41,7 @@ class Edits(Law):
         for note in observed.notes:
             if note.subject == "assignment":
                 message = note.message.partition(". ")[0].replace("The adapter", "It")
-                return Breach(message, harm, "Keep the new value in a local variable", "assignment")
+                return Breach(message, harm, "Keep the new value in a variable of its own", "assignment")
         return None
 
 
