@@ -34,13 +34,15 @@ def commands(folder: Path) -> dict[str, list[str]]:
         "check, recorded": [*PARITY, "check"],
         "check, live": live,
         "check, live, 10 times the seeds": [*live, "--seeds", "120"],
+        "vet, prime-rl": [*PARITY, "vet", "--upstream-rev", "v0.8.0"],
         "history, 825 commits": [*PARITY, "history", "f870f3cbd..559b44772"],
     }
 
 
 def seconds(command: list[str], folder: Path) -> float:
     start = time.perf_counter()
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    code = subprocess.run(command, cwd=folder, check=False, capture_output=True).returncode
+    assert code == ("vet" in command), command  # prime-rl's loss breaks a law
     return time.perf_counter() - start
 
 

@@ -24,6 +24,7 @@ BROKEN = {
     "empty_returns_a_constant": {"empty"},
     "overwrites_the_mask": {"edits"},
     "overwrites_its_config": {"edits"},
+    "centres_rewards_in_place": {"edits"},
     "divides_logits_in_place": {"edits"},
     "remembers_its_first_count": {"state"},
     "draws_a_mask": {"state"},
@@ -224,6 +225,11 @@ class Config:
 def overwrites_its_config(logprobs, old_logprobs, advantages, mask, config: Config):
     config.clip *= 0.99
     return _terms(logprobs, old_logprobs, advantages, mask, config.clip).sum()
+
+
+def centres_rewards_in_place(rewards):
+    rewards -= rewards.mean()
+    return rewards
 
 
 def divides_logits_in_place(logits, input_ids, temperature=1.0):

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
+from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from parity_harness.model.case import Array, Totals
+from parity_harness.model.case import Array, Note, Totals
 from parity_harness.model.interface import GROUPINGS, Field, Interface
+from parity_harness.problems.ordinary import IGNORED_LABEL
 from parity_harness.trainers import names
 from parity_harness.trainers.base import Arguments, BadReturn, Call, Returned, a_type
 from parity_harness.trainers.callee import Callee, callee_of
@@ -36,12 +38,18 @@ class PlainFunction:
         self.callee = callee_of(loaded, can_build)
         self.slots = slots_of(self.callee)
         self.leaves = {leaf.name: leaf for slot in self.slots for leaf in slot.leaves()}
+        # What the present call has changed of its arguments, where the runner cannot see it.
+        self._changed: list[str] = []
 
     def bound(self, interface: Interface) -> Call:
         def call(arguments: Arguments) -> Returned:
+            self._changed.clear()
             if "reward" in interface.by_role:
-                return Returned(self.advantages(interface, arguments))
-            return unpack(self.raw(interface, arguments), interface)
+                returned = Returned(self.advantages(interface, arguments))
+            else:
+                returned = unpack(self.raw(interface, arguments), interface)
+            texts = [f"The adapter changes {name}. Its caller would see that." for name in self._changed[:1]]
+            return replace(returned, notes=tuple(Note("other", "assignment", text) for text in texts))
 
         return call
 
@@ -60,7 +68,16 @@ class PlainFunction:
         values |= arguments.options
         keywords = {slot.name: build(slot, values) for slot in self.slots}
         keywords |= {name: value for name, value in arguments.options.items() if name not in self.leaves}
-        return self.callee({name: value for name, value in keywords.items() if value is not NO_DEFAULT})
+        records = [slot.name for slot in self.slots if slot.make and slot.name != "self"]
+        before = _members(keywords, records)
+        # These are given a row's score, or some of the rows, and so copies of the case's own arrays.
+        is_copied = interface.layout in ("scores", "groups")
+        arrays = {field.name: deepcopy(values.get(field.name)) for field in interface.fields if is_copied}
+        result = self.callee({name: value for name, value in keywords.items() if value is not NO_DEFAULT})
+        after = _members(keywords, records)
+        self._changed += [name for name, value in before.items() if not _is_kept(value, after.get(name))]
+        self._changed += [name for name, array in arrays.items() if not _is_equal(array, values.get(name))]
+        return result
 
     def advantages(self, interface: Interface, arguments: Arguments) -> Float[torch.Tensor, "output row token"]:
         """Return each token's advantages, whether the function takes the batch, its rows, or its groups."""
@@ -110,8 +127,30 @@ class PlainFunction:
         if wanted and totals is None:
             mask = arguments.inputs[interface.by_role.get("mask", interface.fields[0]).name]
             tokens = int(mask.sum()) if "mask" in interface.by_role else mask.numel()
+            if "label" in interface.by_role and "mask" not in interface.by_role:
+                mask = arguments.inputs[interface.by_role["label"].name] != IGNORED_LABEL
+                tokens = int(mask.sum())
             totals = Totals(tokens, len(mask) if mask.dim() > 1 else 1)
         return {leaf.name: _total(leaf, totals) for leaf in wanted if totals}
+
+
+def _members(keywords: Mapping[str, Any], records: Collection[str]) -> dict[str, Any]:
+    tables = {name: getattr(keywords[name], "__dict__", keywords[name]) for name in records}
+    tables = {name: table for name, table in tables.items() if isinstance(table, dict)}
+    return {f"{name}.{key}": value for name, table in tables.items() for key, value in table.items()}
+
+
+def _is_kept(before: Any, after: Any) -> bool:
+    """Filling in a None changes nothing for the next call, and nor does a cast or a move to a device."""
+    return before is None or before is after or _is_equal(before, after)
+
+
+def _is_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        first, second = (side.detach().double().cpu().numpy() for side in (first, second))
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return np.array_equal(first, second, equal_nan=first.dtype.kind == second.dtype.kind == "f")
+    return repr(first) == repr(second)
 
 
 def unpack(result: Any, interface: Interface) -> Returned:
