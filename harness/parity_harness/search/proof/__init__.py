@@ -1,0 +1,1 @@
+"""`--prove`: the tracer turns each side into formulas, the decider compares them, and the printer shows a difference."""

@@ -1,0 +1,156 @@
+"""Splits on the sign of each comparison until a term has a normal form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from parity_harness.search.proof import terms
+from parity_harness.search.proof.decider import polynomials
+from parity_harness.search.proof.decider.polynomials import ONE, ZERO, Polynomial, of_atom, sign_factors
+from parity_harness.search.proof.decider.solver import Conditions, Problem, components
+from parity_harness.search.proof.formulas import Undecidable
+from parity_harness.search.proof.terms import ANY_SIGN, NEGATIVE, NIL, POSITIVE, Signs, Term
+
+_FUNCTIONS = {"exp": polynomials.exp, "log": polynomials.log, "sqrt": polynomials.sqrt}
+# A question to z3 counts as so many splits.
+_SOLVER_STEPS = 20
+
+
+class TooMuchWork(Undecidable):
+    pass
+
+
+class Split(Exception):
+    """The sign of `whole` is needed, and it is enough to know which of `ways` it lies in."""
+
+    def __init__(self, whole: Polynomial, ways: list[Signs]) -> None:
+        self.whole = whole
+        self.ways = ways
+
+
+@dataclass(frozen=True)
+class Region:
+    """The inputs at which some polynomials have some signs."""
+
+    conditions: Conditions = field(default_factory=dict)
+    _forms: dict[Term, Polynomial] = field(default_factory=dict, repr=False)
+
+    def narrowed(self, whole: Polynomial, signs: Signs) -> Region:
+        return Region({**self.conditions, whole: signs}, dict(self._forms))
+
+    def form(self, term: Term) -> Polynomial:
+        """Return a term's normal form, or raise `Split` if it has more than one here."""
+        if term not in self._forms:
+            self._forms[term] = self._form(term)
+        return self._forms[term]
+
+    def _form(self, term: Term) -> Polynomial:
+        if term.op == "unknown":
+            raise Undecidable(term.detail if " " in term.detail else f"it computes with {term.detail}")
+        if term.op == "constant":
+            return polynomials.constant(term.detail)
+        if term.op == "variable" and term.is_truth:
+            return self._tested(of_atom(term), POSITIVE)
+        if term.op in ("variable", "sum"):
+            return of_atom(term)
+        first = self.form(term.args[0])
+        if term.op == "if":
+            return self.form(term.args[1 if first is ONE else 2])
+        if term.op == "sign":
+            return self._tested(first, term.detail)
+        if term.op == "call":
+            return of_atom(terms.call(term.detail, first.term))
+        if term.op in _FUNCTIONS:
+            return _FUNCTIONS[term.op](first)
+        if term.op == "add":
+            return first + self.form(term.args[1])
+        if first is ZERO:
+            return ZERO
+        second = self.form(term.args[1])
+        return first * (second if term.op == "mul" else polynomials.reciprocal(second))
+
+    def _tested(self, whole: Polynomial, wanted: Signs) -> Polynomial:
+        sign, factors = sign_factors(whole)
+        possible = frozenset({sign})
+        unsettled = []
+        for factor, power in factors:
+            signs = self.conditions.get(factor, ANY_SIGN) if factor.items else NIL
+            powers = {each ** abs(power) for each in signs}
+            possible = frozenset(a * b for a in possible for b in powers)
+            unsettled += [(factor, signs, power)] if len(powers) > 1 else []
+        if possible <= wanted or possible.isdisjoint(wanted):
+            return ONE if possible <= wanted else ZERO
+        factor, signs, power = unsettled[0]
+        if wanted in (NIL, NEGATIVE | POSITIVE) or power % 2 == 0:
+            factor, signs, _ = next(item for item in unsettled if 0 in item[1])
+            raise Split(factor, [signs - NIL, NIL])
+        if unsettled[1:]:
+            factor, signs, _ = unsettled[-1]
+            raise Split(factor, [way for way in (POSITIVE, NEGATIVE, NIL) if way <= signs])
+        for other, other_power in factors:
+            sign *= 1 if other is factor else min(self.conditions[other]) ** abs(other_power)
+        passing = frozenset(each for each in signs if each * sign in wanted)
+        raise Split(factor, [passing, signs - passing])
+
+
+class Decider:
+    """Gives up, with `TooMuchWork`, once it has taken `steps` in all."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self._possible: dict[frozenset[tuple[Polynomial, Signs]], bool] = {}
+        self._never: set[Term] = set()
+
+    def regions(self, goal: Term, start: Conditions | None = None) -> Iterator[Region]:
+        """Yield regions that between them hold every input at which `goal` is true. Some may be empty."""
+        if goal in self._never:
+            return
+        is_never = not start
+        waiting = [Region(start or {})]
+        while waiting:
+            region = waiting.pop()
+            self.spend(1)
+            try:
+                if region.form(goal) is ONE:
+                    is_never = False
+                    yield region
+            except Split as split:
+                parts = [region.narrowed(split.whole, way) for way in reversed(split.ways)]
+                waiting += [part for part in parts if self._may_hold(part.conditions, split.whole)]
+        if is_never:
+            self._never.add(goal)
+
+    def is_never(self, goal: Term, start: Conditions | None = None) -> bool:
+        return next(self.regions(goal, start), None) is None
+
+    def spend(self, steps: int) -> None:
+        self.steps -= steps
+        if self.steps < 0:
+            raise TooMuchWork("there are too many cases to tell apart")
+
+    def _may_hold(self, conditions: Conditions, changed: Polynomial) -> bool:
+        group = next(group for group in components(conditions) if changed in group)
+        key = frozenset(group.items())
+        if key not in self._possible:
+            self.spend(_SOLVER_STEPS)
+            self._possible[key], model = Problem(group).solve()
+            if self._possible[key] and model is None:  # z3 used all of its limit
+                self.spend(20 * _SOLVER_STEPS)
+        return self._possible[key]
+
+
+def region_around(sign_at: Callable[[Polynomial], float], *wanted: Term) -> Region:
+    """Return the region that holds one input, in which some terms have normal forms."""
+    region = Region()
+    while True:
+        try:
+            for term in wanted:
+                region.form(term)
+        except Split as split:
+            way = next((way for way in split.ways if sign_at(split.whole) in way), None)
+            if way is None:
+                raise Undecidable("the formulas are not defined there") from None
+            region = region.narrowed(split.whole, way)
+        else:
+            return region

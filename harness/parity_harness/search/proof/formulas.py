@@ -1,0 +1,102 @@
+"""What the tracer is asked, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from parity_harness.model.interface import LOGPROBS, Field
+from parity_harness.search.proof import terms
+from parity_harness.search.proof.terms import Term, Variable
+from parity_stubs.option import Option
+
+Shape = tuple[int, ...]
+
+# The factor by which the trainer multiplies a loss before the backward pass.
+INCOMING = Variable("incoming")
+TOTALS = {
+    name: Variable(f"step_{name}", kind="integer", ge=1) for name in ("tokens", "sequences", "ranks", "micro_batches")
+}
+
+
+class Undecidable(Exception):
+    """The prover can say nothing. The message says why, and completes "Undecided: ..."."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A family of calls that one trace covers. An option that is in neither `symbols` nor `settings` is left out."""
+
+    dtype: str
+    absent: frozenset[str] = frozenset()
+    symbols: tuple[str, ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    has_totals: bool = False
+
+
+@dataclass(frozen=True)
+class Part:
+    """One thing that a call gives: its value, an input's gradient, whether it has one, or an input as it is left.
+
+    `index` is the place in the array, without the axes of any length.
+    """
+
+    kind: str
+    name: str = ""
+    index: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Path:
+    """One way through a function's Python branches, which is taken where `condition` holds.
+
+    It `raises`, or has `parts`, or could not be followed to its end. With a `doubt`, nothing may be proved of it.
+    """
+
+    condition: Term
+    parts: tuple[tuple[Part, Term], ...] = ()
+    raises: bool = False
+    doubt: str | None = None
+
+
+@dataclass(frozen=True)
+class Formula:
+    """All of a function's paths. With `takes_any_keyword`, its signature does not show its defaults."""
+
+    paths: tuple[Path, ...]
+    takes_any_keyword: bool = False
+
+    @property
+    def raises(self) -> Term:
+        return terms.some(path.condition for path in self.paths if path.raises)
+
+    @property
+    def returns(self) -> Term:
+        return terms.some(path.condition for path in self.paths if path.parts)
+
+    @property
+    def parts(self) -> dict[Part, Term]:
+        """Return each part as one term, which holds wherever the function returns."""
+        returning = [(path.condition, dict(path.parts)) for path in self.paths if path.parts]
+        merged = returning.pop()[1] if returning else {}
+        for condition, parts in reversed(returning):
+            if parts.keys() != merged.keys():
+                raise Undecidable("the shape of the result depends on the inputs")
+            merged = {part: terms.where(condition, parts[part], rest) for part, rest in merged.items()}
+        return merged
+
+
+def input_variable(described: Field) -> Variable:
+    kind = "real" if described.is_float else "truth"
+    return Variable(described.name, described.axes, kind=kind, le=0 if described.role in LOGPROBS else None)  # type: ignore[arg-type]
+
+
+def option_variable(option: Option) -> Variable:
+    bounded = Variable(option.name, ge=option.ge, gt=option.gt, le=option.le, lt=option.lt)
+    return replace(bounded, kind="integer") if option.kind == "int" else bounded
+
+
+def incoming_variable(output: int, axes: tuple[str, ...]) -> Variable:
+    """Return the incoming gradient of one of the arrays that a function returns."""
+    return Variable(f"incoming_{output}", axes)

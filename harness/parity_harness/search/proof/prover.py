@@ -1,0 +1,280 @@
+"""Decides whether two live functions are equal: for every length if it can, and else for a few tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+from parity_harness.judge.comparison import Comparison
+from parity_harness.judge.outcome import Outcome
+from parity_harness.model.case import Case
+from parity_harness.model.interface import BATCH, Interface
+from parity_harness.model.request import Names
+from parity_harness.model.result import Difference, Proof
+from parity_harness.search.proof import terms
+from parity_harness.search.proof.decider.cases import Decider, Region, TooMuchWork
+from parity_harness.search.proof.decider.sums import Sums
+from parity_harness.search.proof.decider.witness import witness
+from parity_harness.search.proof.differences import Describer
+from parity_harness.search.proof.evaluation import all_alike
+from parity_harness.search.proof.formulas import INCOMING, Formula, Shape, Undecidable, Variant
+from parity_harness.search.proof.goals import (
+    Formulas,
+    Goal,
+    holds_token_by_token,
+    is_on_a_threshold,
+    under_each_mask,
+    written_out,
+)
+from parity_harness.search.proof.refuter import Refuted, Refuter
+from parity_harness.search.proof.terms import NIL, Term
+from parity_harness.search.proof.tracing import TracedSide, trace_both
+from parity_harness.search.proof.variants import Variants
+from parity_harness.sides.forked import ForkedSide
+from parity_harness.trainers.mapping import Pairing
+
+# All limits count work and not time, so that a busy machine gives the same verdict.
+MAX_VARIANTS = 1500
+_SAMPLED_VARIANTS = 60
+_STEPS = 300_000
+_STEPS_FOR_A_FORMULA = 20_000
+_STEPS_FOR_A_PATH = 100
+_SHAPES: dict[int, tuple[Shape, ...]] = {1: ((1,), (2,), (3,)), 2: ((1, 1), (1, 2), (2, 1), (2, 2))}
+_TIES_SHOWN = 2
+_UNCONFIRMED = "the formulas may differ, but no run of the two functions showed that beyond rounding or a waiver"
+
+
+@dataclass(frozen=True)
+class _Open:
+    """A variant that is not settled for every length. `traced` says which sides' formulas hold for every length."""
+
+    variant: Variant
+    formulas: Formulas
+    reason: str
+    traced: tuple[bool, bool]
+
+
+class Prover:
+    """`fails` tells whether an outcome would fail the check."""
+
+    def __init__(
+        self,
+        comparison: Comparison,
+        pairing: Pairing,
+        sides: Sequence[TracedSide],
+        names: Names,
+        fails: Callable[[Outcome], bool],
+        *,
+        gradient_only: bool = False,
+    ) -> None:
+        self.interface = comparison.interface
+        self._pairing = pairing
+        self._dtypes = comparison.rules.dtypes
+        self._sides = sides
+        self._names = (names.reference, names.candidate)
+        self._gradient_only = gradient_only and bool(self.interface.differentiable)
+        self._decider = Decider(_STEPS)
+        self._sums = Sums(self._decider)
+        self._refuter = Refuter(comparison, self._decider, fails)
+        self._ties: dict[object, Difference | None] = {}
+        self._raises: dict[tuple[Term, str], Case | None] = {}
+
+    def decide(self) -> tuple[Proof, Outcome | None]:
+        """Return what could be shown, and the case that fails if there is one."""
+        try:
+            proof = self._decide()
+        except Refuted as refuted:
+            return Proof("refuted"), refuted.failure
+        except Undecidable as error:
+            proof = Proof("undecided", str(error))
+        except RecursionError:
+            proof = Proof("undecided", "the formulas are too large")
+        return replace(proof, ties=tuple(filter(None, self._ties.values()))), None
+
+    def difference(self, case: Case) -> Difference | None:
+        """Return the formula of the difference on a case that fails, if both sides can be traced."""
+        variant, shape = Variants(self._pairing, self._dtypes).of(case), self.interface.shape(case)
+        describer = Describer(self.interface, Decider(_STEPS_FOR_A_FORMULA))
+        is_short = shape in _SHAPES[len(shape)]
+        for traced_at in (None, shape) if is_short else (None,) if self.interface.tokens(case) else ():
+            with suppress(Undecidable, RecursionError):
+                formulas = Formulas(*(side.formula(variant, traced_at) for side in self._sides))
+                if found := describer.at(case, formulas):
+                    return found
+        return None
+
+    def _decide(self) -> Proof:
+        variants = Variants(self._pairing, self._dtypes)
+        _, first = next(trace_both(self._sides, variants.sample(1)))
+        if first.reference.takes_any_keyword or first.candidate.takes_any_keyword:
+            variants = Variants(self._pairing, self._dtypes, hidden_defaults=True)
+        is_whole = variants.count <= MAX_VARIANTS
+        traces = trace_both(self._sides, list(variants) if is_whole else variants.sample(_SAMPLED_VARIANTS))
+        settled: dict[Formulas, _Open | None] = {}
+        unsettled = []
+        for variant, formulas in traces:
+            if formulas not in settled:
+                settled[formulas] = self._for_every_length(variant, formulas)
+            if item := settled[formulas]:
+                unsettled.append(replace(item, variant=variant))
+        proof = self._for_a_few_tokens(unsettled) if unsettled else Proof("proved")
+        if not is_whole and proof.status != "undecided":
+            return Proof("undecided", f"there are {variants.count:,} combinations of options. Fix some with --set")
+        if self._ties and proof.status != "undecided":
+            extent = "for every length" if proof.status == "proved" else f"up to {proof.bound}"
+            return Proof("undecided", f"they are equal {extent}, but for the gradient exactly on a threshold")
+        return proof
+
+    def _for_every_length(self, variant: Variant, formulas: Formulas) -> _Open | None:
+        doubts = self._doubts(formulas, variant, None)
+        reason = doubts[0] or doubts[1]
+        for goal in formulas.goals(gradient_only=self._gradient_only):
+            by_token = goal.by_token(self.interface)
+            found = self._unless_undecidable(self._is_equal, by_token, self._sums.goal(by_token.condition))
+            if found is not True:
+                self._unless_undecidable(self._refuter.attempt, goal, variant, None)
+                reason = reason or found or "the two sums could not be matched token by token"
+            if goal.is_gradient and (self._ties or found is not True):
+                self._unless_undecidable(self._refuter.attempt_on_policy, goal, variant, None)
+        is_traced = [not doubt and _is_known(side) for doubt, side in zip(doubts, (formulas.reference, formulas.candidate), strict=True)]
+        return _Open(variant, formulas, reason, (is_traced[0], is_traced[1])) if reason else None
+
+    def _for_a_few_tokens(self, unsettled: Sequence[_Open]) -> Proof:
+        bound = ""
+        for shape in _SHAPES[len(self.interface.axes)]:
+            try:
+                seen: dict[Formulas, str | None] = {}
+                for item in unsettled:
+                    formulas = self._at_shape(item, shape)
+                    if formulas not in seen:
+                        seen[formulas] = self._at_one_shape(item.variant, formulas, shape)
+                    if seen[formulas] not in (None, _UNCONFIRMED):
+                        raise Undecidable(seen[formulas])
+            except TooMuchWork:
+                if bound:
+                    break
+                raise Undecidable(unsettled[0].reason) from None
+            if any(seen.values()):
+                self._refute_longer(unsettled, shape)
+                raise Undecidable(_UNCONFIRMED)
+            bound = _bound(shape) or bound
+        return Proof("bounded", unsettled[0].reason, bound)
+
+    def _refute_longer(self, unsettled: Sequence[_Open], shape: Shape) -> None:
+        shapes = _SHAPES[len(shape)]
+        with suppress(Undecidable):
+            for longer in shapes[shapes.index(shape) + 1 : shapes.index(shape) + 2]:
+                self._at_one_shape(unsettled[0].variant, self._at_shape(unsettled[0], longer), longer)
+
+    def _at_shape(self, item: _Open, shape: Shape) -> Formulas:
+        found = []
+        for side, formula, is_traced in zip(self._sides, (item.formulas.reference, item.formulas.candidate), item.traced, strict=True):
+            found.append(written_out(formula, self.interface, shape) if is_traced else side.formula(item.variant, shape))
+            self._decider.spend(0 if is_traced else _STEPS_FOR_A_PATH * len(found[-1].paths))
+        return Formulas(*found)
+
+    def _at_one_shape(self, variant: Variant, formulas: Formulas, shape: Shape) -> str | None:
+        """Return why the two are not known to be equal, if they are not."""
+        doubts = self._doubts(formulas, variant, shape)
+        reason = doubts[0] or doubts[1]
+        for whole in formulas.goals(gradient_only=self._gradient_only):
+            for masks, goal in under_each_mask(whole) if whole.theirs is not whole.ours else ():
+                if self._unless_undecidable(holds_token_by_token, goal, self._decider) is True:
+                    continue
+                found = self._unless_undecidable(self._is_equal, goal, goal.condition)
+                if found is not True:
+                    self._unless_undecidable(self._refuter.attempt, goal, variant, shape, masks)
+                    reason = reason or found or _UNCONFIRMED
+                if goal.is_gradient and (self._ties or found is not True):
+                    self._unless_undecidable(self._refuter.attempt_on_policy, goal, variant, shape, masks)
+        return reason
+
+    def _is_equal(self, goal: Goal, condition: Term) -> bool:
+        """Tell whether a goal never holds, but for a gradient on a threshold, of which it takes note."""
+        for region in self._decider.regions(condition):
+            if not (goal.is_gradient and is_on_a_threshold(region, self.interface) and self._is_tie(goal, region)):
+                return False
+        return True
+
+    def _is_tie(self, goal: Goal, region: Region) -> bool:
+        threshold = frozenset(whole for whole, signs in region.conditions.items() if signs == NIL and whole.term.op != "variable")
+        if threshold not in self._ties:
+            self._ties[threshold] = None
+            if sum(map(bool, self._ties.values())) < _TIES_SHOWN and witness(region.conditions, {}) is not None:
+                self._ties[threshold] = self._described(goal, region)
+        return True
+
+    def _described(self, goal: Goal, region: Region) -> Difference | None:
+        with suppress(Undecidable):
+            describer = Describer(self.interface, Decider(_STEPS_FOR_A_FORMULA))
+            plain = Goal(goal.part, *self._sums.related(goal.domain, goal.theirs, goal.ours)[::-1][1::-1], terms.ONE)
+            plain = replace(plain, domain=goal.domain).changed({terms.variable(INCOMING): terms.ONE})
+            found = describer.within(Region(region.conditions), plain)
+            return None if found in self._ties.values() else found
+        return None
+
+    def _doubts(self, formulas: Formulas, variant: Variant, shape: Shape | None) -> list[str | None]:
+        """Return, for each side, why its formula may not be the whole truth."""
+        found: list[str | None] = [None, None]
+        for is_ours, doubt, condition in formulas.doubts():
+            if not found[is_ours] and self._unless_undecidable(self._decider.is_never, self._sums.goal(condition)) is not True:
+                found[is_ours] = _about(self._names[is_ours], doubt)
+        for path in (path for path in formulas.reference.paths if path.raises and not found[0]):
+            if self._unless_undecidable(self._really_raises, path.condition, variant, shape) is not True:
+                found[0] = f"{self._names[0]} raises on symbols where no real run showed that it does"
+        return found
+
+    def _really_raises(self, condition: Term, variant: Variant, shape: Shape | None) -> bool:
+        """Nothing is claimed where the reference raises, so an error that the tracer caused would hide a difference."""
+        if self._decider.is_never(self._sums.goal(condition)):
+            return True
+        region = next(self._decider.regions(condition if shape else all_alike(condition)), None)
+        case = region and self._refuter.case_in(region, variant, shape)
+        return bool(case) and self._sides[0].real.observe(case).value is None
+
+    def _unless_undecidable(self, step: Callable[..., object], *args: object) -> object:
+        """Return a step's result, or why it has none. The other steps may still find a counterexample."""
+        try:
+            return step(*args)
+        except TooMuchWork:
+            raise
+        except Undecidable as error:
+            return _about("one side", str(error))
+
+
+def _about(who: str, doubt: str) -> str:
+    return who + doubt.removeprefix("it") if doubt.startswith("it ") else doubt
+
+
+def _is_known(formula: Formula) -> bool:
+    known = [term for path in formula.paths for term in (path.condition, *dict(path.parts).values())]
+    return all(part.op != "unknown" for part in terms.parts_of(*known))
+
+
+def _bound(shape: Shape) -> str | None:
+    """Return the largest size up to which every shape has been covered, once this one has."""
+    tokens = "1 token" if shape[-1] == 1 else f"{shape[-1]} tokens"
+    if len(shape) == 1:
+        return tokens
+    return None if shape == (2, 1) else f"{'1 row' if shape[0] == 1 else '2 rows'} of {tokens}"
+
+
+def why_not(interface: Interface, reference: object, device: str) -> str | None:
+    """Return why nothing can be proved of a pair, whatever its code."""
+    if not isinstance(reference, ForkedSide):
+        return "a recording holds no formula. Add --upstream-rev REV"
+    if device != "cpu":
+        return "only code that runs on the CPU is traced"
+    for item in interface.fields:
+        if not set(item.axes) <= set(BATCH) or not (item.is_float or item.role in ("mask", "flag")):
+            return f"a function of {item.name} cannot be traced"
+    return None if "token" in interface.axes else "a function without tokens cannot be traced"
+
+
+@contextmanager
+def traced_sides(comparison: Comparison) -> Iterator[list[TracedSide]]:
+    reference, candidate = comparison.reference, comparison.candidate
+    assert isinstance(reference, ForkedSide)
+    with reference.fresh() as theirs, candidate.fresh() as ours:
+        yield [TracedSide(comparison.interface, theirs, reference), TracedSide(comparison.interface, ours, candidate)]

@@ -1,0 +1,117 @@
+"""Looks for an input on which two formulas differ, and runs both real functions on it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from parity_harness.judge.comparison import Comparison
+from parity_harness.judge.outcome import Outcome
+from parity_harness.model.case import Case
+from parity_harness.model.interface import Interface
+from parity_harness.search.proof import terms
+from parity_harness.search.proof.decider.cases import Decider, Region
+from parity_harness.search.proof.decider.witness import witness
+from parity_harness.search.proof.evaluation import all_alike, at_shape, substituted
+from parity_harness.search.proof.examples import case_from, usual_values
+from parity_harness.search.proof.formulas import TOTALS, Shape, Variant, input_variable, option_variable
+from parity_harness.search.proof.goals import Goal, is_on_a_threshold
+from parity_harness.search.proof.operators import at_least, at_most, equal
+from parity_harness.search.proof.terms import ONE, Term, every
+
+# How many regions of one goal are tried, and what each try counts as among the decider's steps.
+_TRIES = 6
+_TRY_STEPS = 1500
+
+
+class Refuted(Exception):
+    def __init__(self, failure: Outcome) -> None:
+        self.failure = failure
+
+
+@dataclass(frozen=True)
+class Refuter:
+    """`fails` tells whether an outcome would fail the check."""
+
+    comparison: Comparison
+    decider: Decider
+    fails: Callable[[Outcome], bool]
+    _tried: set[tuple[Term, bool]] = field(default_factory=set)
+
+    @property
+    def interface(self) -> Interface:
+        return self.comparison.interface
+
+    def attempt(self, goal: Goal, variant: Variant, shape: Shape | None, masks: dict[Term, Term] | None = None) -> None:
+        """Raise `Refuted` if a real run shows the difference. With no shape, try batches whose tokens are all alike."""
+        condition = self._possible(goal.condition, variant, shape, masks or {})
+        for region in self._regions(condition, variant):
+            if not (goal.is_gradient and is_on_a_threshold(region, self.interface)):
+                self._run(self.case_in(region, variant, shape, masks))
+
+    def attempt_on_policy(self, goal: Goal, variant: Variant, shape: Shape | None, masks: dict[Term, Term] | None = None) -> None:
+        """A threshold on which the on-policy point lies is met in every step."""
+        if self.interface.ratio is None:
+            return
+        new, old = (item.name for item in self.interface.ratio)
+        condition = self._possible(goal.condition, variant, shape, masks or {})
+        moving = [variable for variable in terms.variables_of(condition) if variable.name == new]
+        still = {terms.variable(variable): terms.variable(replace(variable, name=old)) for variable in moving}
+        for region in self._regions(substituted(condition, still), variant):
+            if case := self.case_in(region, variant, shape, masks):
+                self._run(case.with_array(new, case.arrays[old].copy()))
+
+    def case_in(self, region: Region, variant: Variant, shape: Shape | None, masks: dict[Term, Term] | None = None) -> Case | None:
+        self.decider.spend(_TRY_STEPS)
+        found = witness(region.conditions, usual_values(variant, self.interface))
+        if found is None:
+            return None
+        found |= {mask.detail: float(value.detail) for mask, value in (masks or {}).items()}
+        return case_from(found, variant, self.interface, shape)
+
+    def _regions(self, condition: Term, variant: Variant) -> Iterator[Region]:
+        key = condition, variant.dtype == "float64"
+        if key in self._tried or (condition, True) in self._tried:
+            return
+        self._tried.add(key)
+        start = self.decider.steps
+        for region in self.decider.regions(condition):
+            yield region
+            if start - self.decider.steps > _TRIES * _TRY_STEPS:
+                return
+
+    def _run(self, case: Case | None) -> None:
+        if case is not None and self.fails(outcome := self.comparison.evaluate(case)):
+            raise Refuted(outcome)
+
+    def _possible(self, condition: Term, variant: Variant, shape: Shape | None, masks: dict[Term, Term]) -> Term:
+        """Add what makes an example count: no token is waived, and the step is no smaller than this batch."""
+        interface = self.interface
+        demands = [~self._waived(variant)]
+        if variant.has_totals:
+            rows = terms.length("row") if "row" in interface.axes else ONE
+            least = {"tokens": rows * terms.length("token"), "sequences": rows}
+            demands += [at_least(terms.variable(TOTALS[name]), count) for name, count in least.items()]
+        if shape is None:
+            return all_alike(every([condition, *demands]))
+        sizes = dict(zip(interface.axes, shape, strict=True))
+        places = [{"row": row, "token": token} for row in range(sizes.get("row", 1)) for token in range(shape[-1])]
+        return every([condition, *(substituted(at_shape(every(demands), sizes, place), masks) for place in places)])
+
+    def _waived(self, variant: Variant) -> Term:
+        """Return where a token is waived, so far as its quantities are variables. The real run heeds every waiver."""
+        interface = self.interface
+        quantities = {item.name: terms.variable(input_variable(item)) for item in interface.fields if item.is_float}
+        if interface.ratio:
+            quantities["log_ratio"] = quantities[interface.ratio[0].name] - quantities[interface.ratio[1].name]
+        quantities = {name: term for name, term in quantities.items() if name not in variant.absent}
+        symbols = [option for option in interface.options if option.name in variant.symbols]
+        quantities |= {option.name: terms.variable(option_variable(option)) for option in symbols}
+        ranges = []
+        for waiver in self.comparison.waivers:
+            if quantity := quantities.get(waiver.quantity):
+                ends = ((at_least, waiver.low), (at_most, waiver.high))
+                inside = every(test(quantity, terms.as_term(end)) for test, end in ends if math.isfinite(end))
+                ranges += [equal(quantity, terms.as_term(value)) for value in waiver.values] or [inside]
+        return terms.some(ranges)

@@ -1,0 +1,176 @@
+"""Calls a function on symbols, once for each way through its branches."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from parity_harness.model.case import Case, Totals
+from parity_harness.search.proof import terms
+from parity_harness.search.proof.formulas import (
+    INCOMING,
+    TOTALS,
+    Formula,
+    Part,
+    Path,
+    Shape,
+    Variant,
+    incoming_variable,
+    input_variable,
+    option_variable,
+)
+from parity_harness.search.proof.terms import ONE, ZERO, Term, Variable
+from parity_harness.search.proof.tracer.axes import Axes
+from parity_harness.search.proof.tracer.dispatch import Dispatch
+from parity_harness.search.proof.tracer.functions import Functions
+from parity_harness.search.proof.tracer.numbers import Number
+from parity_harness.search.proof.tracer.run import Escape, Run
+from parity_harness.search.proof.tracer.tensors import elements_of, symbolic
+from parity_harness.search.proof.tracer.watch import Watch
+from parity_harness.sides.runner import Runner
+
+MAX_PATHS = 64
+
+
+@dataclass(frozen=True)
+class Tracer:
+    """`root` is the object that the runner calls, and `files` hold its code."""
+
+    runner: Runner
+    root: Any
+    files: Collection[str]
+    _confirmed: set[Formula] = field(default_factory=set)
+
+    def formula(self, variant: Variant, shape: Shape | None = None) -> Formula:
+        """Trace at one shape, or with none, for every length."""
+        first = self._explore(variant, shape, salt=0)
+        if first in self._confirmed or all(path.doubt for path in first.paths):
+            return first
+        second = self._explore(variant, shape, salt=1)
+        if second != first:
+            doubt = next((path.doubt for path in second.paths if path.doubt), "a second trace gave another formula")
+            return replace(first, paths=tuple(replace(path, doubt=path.doubt or doubt) for path in first.paths))
+        self._confirmed.add(first)
+        return first
+
+    def _explore(self, variant: Variant, shape: Shape | None, salt: int) -> Formula:
+        paths = []
+        takes_any_keyword = False
+        # Each entry holds the branches that lead to a path, with their outcomes.
+        waiting: list[list[tuple[Term, bool]]] = [[]]
+        while waiting:
+            start = waiting.pop()
+            axes = Axes(self.runner.interface.axes if shape is None else (), salt)
+            run = Run(self.files, variant.dtype, axes, [outcome for _, outcome in start], salt)
+            watch = Watch(run, self.root)
+            paths.append(self._path(run, watch, variant, shape or axes.shape))
+            takes_any_keyword |= watch.takes_any_keyword
+            taken = list(run.branches.items())
+            if taken[: len(start)] != start:
+                return Formula((Path(ONE, doubt=run.doubt or "a second call took other branches"),))
+            waiting += [[*taken[:place], (taken[place][0], False)] for place in range(len(start), len(taken))]
+            if len(paths) + len(waiting) > MAX_PATHS:
+                return Formula((Path(ONE, doubt=run.doubt or f"it has over {MAX_PATHS} ways through its branches"),))
+        return Formula(tuple(paths), takes_any_keyword)
+
+    def _path(self, run: Run, watch: Watch, variant: Variant, shape: Shape) -> Path:
+        call = _Call(self.runner, run, variant, shape)
+        parts: tuple[tuple[Part, Term], ...] = ()
+        raises = False
+        with watch.watching():
+            try:
+                with Functions(run, watch.sees_lengths), Dispatch(run):
+                    value = call.forward_and_backward()
+                with run.unwatched():
+                    parts = tuple(call.parts(value))
+                run.doubt = run.doubt or watch.caught
+            except Escape:
+                pass
+            except Exception:
+                raises = True
+                if (run.doubt or "").startswith(_FOR_A_MESSAGE):
+                    run.doubt = None
+        if run.has_escaped:
+            return Path(run.condition, doubt=run.doubt or "it cannot be traced")
+        return Path(run.condition, parts, raises, run.doubt)
+
+
+# What the text of an error may be made with.
+_FOR_A_MESSAGE = ("it turns a", "it uses type()")
+
+
+class _Call:
+    def __init__(self, runner: Runner, run: Run, variant: Variant, shape: Shape) -> None:
+        self.runner = runner
+        self.run = run
+        self.interface = interface = runner.interface
+        self.sizes = dict(zip(interface.axes, shape, strict=True))
+        options = {option.name: option for option in interface.options}
+        symbols = {name: self._number(option_variable(options[name])) for name in variant.symbols}
+        totals = Totals(**{name: self._number(item) for name, item in TOTALS.items()}) if variant.has_totals else None
+        self.case = Case({}, {**variant.settings, **symbols}, variant.dtype, "proof", totals=totals)
+        self.given = {
+            item.name: self._tensor(input_variable(item), runner.dtype_of(item, self.case) or torch.bool)
+            for item in interface.fields
+            if item.name not in variant.absent
+        }
+        self.leaves = {item.name: self.given[item.name] for item in interface.differentiable if item.name in self.given}
+        self.inputs: dict[str, torch.Tensor] = {}
+
+    def forward_and_backward(self) -> torch.Tensor:
+        for leaf in self.leaves.values():
+            leaf.requires_grad_()
+        self.inputs = {name: tensor.clone() for name, tensor in self.given.items()}
+        value: torch.Tensor = self.runner.forward(self.case, dict(self.inputs)).value
+        returned = value.detach().clone()
+        if self.leaves and value.requires_grad:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                incoming = self._incoming(value)
+            # `backward()` is itself a torch function, and so would hide a custom backward pass from the tracer.
+            torch.autograd.Variable._execution_engine.run_backward(  # type: ignore[no-untyped-call]
+                (value,), (incoming,), False, False, (), allow_unreachable=True, accumulate_grad=True
+            )
+        return returned
+
+    def parts(self, value: torch.Tensor) -> Iterator[tuple[Part, Term]]:
+        expected = [self.sizes[axis] for axis in self.interface.output_axes] if self.interface.outputs else []
+        if list(value.shape[1:]) != expected:
+            self.run.escape("its result has another shape than expected")
+        yield from self._parts("value", "", value)
+        for name, leaf in self.leaves.items():
+            yield Part("graph", name), ZERO if leaf.grad is None else ONE
+            gradient = symbolic(self.run, ZERO, leaf.shape, leaf.dtype) if leaf.grad is None else leaf.grad
+            yield from self._parts("gradient", name, gradient)
+        for name, tensor in self.inputs.items():
+            yield from self._parts("input", name, tensor)
+
+    def _parts(self, kind: str, name: str, tensor: torch.Tensor) -> Iterator[tuple[Part, Term]]:
+        elements = elements_of(self.run, tensor)
+        fixed = [dim for dim, size in enumerate(tensor.shape) if not self.run.axes.get(size)]
+        for place in np.ndindex(elements.shape):
+            yield Part(kind, name, tuple(place[dim] for dim in fixed)), elements[place]
+
+    def _incoming(self, value: torch.Tensor) -> torch.Tensor:
+        if not value.dim():
+            return self._tensor(INCOMING, value.dtype)
+        axes = self.interface.output_axes
+        elements = [self._elements(incoming_variable(output, axes)) for output in range(len(value))]
+        return symbolic(self.run, np.stack(elements), value.shape, value.dtype)
+
+    def _number(self, variable: Variable) -> Any:
+        return Number(self.run, terms.variable(variable), variable.kind == "integer")
+
+    def _tensor(self, variable: Variable, dtype: torch.dtype) -> torch.Tensor:
+        return symbolic(self.run, self._elements(variable), [self.sizes[axis] for axis in variable.axes], dtype)
+
+    def _elements(self, variable: Variable) -> Any:
+        if self.run.axes:
+            return np.full([1] * len(variable.axes), terms.variable(variable))
+        elements = np.empty([self.sizes[axis] for axis in variable.axes], object)
+        for place in np.ndindex(elements.shape):
+            elements[place] = terms.variable(replace(variable, axes=(), index=place))
+        return elements
