@@ -10,7 +10,7 @@ import numpy as np
 
 from parity_harness.model.case import Array, Case
 from parity_harness.model.interface import Interface
-from parity_harness.model.result import Difference
+from parity_harness.model.proof import Difference
 from parity_harness.search.proof import terms
 from parity_harness.search.proof.decider.cases import Decider, Region, region_around
 from parity_harness.search.proof.decider.polynomials import Polynomial

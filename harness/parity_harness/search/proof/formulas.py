@@ -88,12 +88,17 @@ class Formula:
 
 
 def input_variable(described: Field) -> Variable:
-    kind = "real" if described.is_float else "truth"
-    return Variable(described.name, described.axes, kind=kind, le=0 if described.role in LOGPROBS else None)  # type: ignore[arg-type]
+    if not described.is_float:
+        return Variable(described.name, described.axes, kind="truth")
+    lowest = 0 if described.role == "entropy" else None
+    return Variable(described.name, described.axes, ge=lowest, le=0 if described.role in LOGPROBS else None)
 
 
 def option_variable(option: Option) -> Variable:
-    bounded = Variable(option.name, ge=option.ge, gt=option.gt, le=option.le, lt=option.lt)
+    """An option with no lower bound of its own is 0 or more, as in the sweep, unless its default is negative."""
+    is_negative = isinstance(option.default, int | float) and option.default < 0
+    lowest = 0 if option.ge is None and option.gt is None and not is_negative else option.ge
+    bounded = Variable(option.name, ge=lowest, gt=option.gt, le=option.le, lt=option.lt)
     return replace(bounded, kind="integer") if option.kind == "int" else bounded
 
 

@@ -11,7 +11,7 @@ from parity_harness.judge.outcome import Outcome
 from parity_harness.model.case import Case
 from parity_harness.model.interface import BATCH, Interface
 from parity_harness.model.request import Names
-from parity_harness.model.result import Difference, Proof
+from parity_harness.model.proof import Difference, Proof
 from parity_harness.search.proof import terms
 from parity_harness.search.proof.decider.cases import Decider, Region, TooMuchWork
 from parity_harness.search.proof.decider.sums import Sums
@@ -208,8 +208,8 @@ class Prover:
     def _described(self, goal: Goal, region: Region) -> Difference | None:
         with suppress(Undecidable):
             describer = Describer(self.interface, Decider(_STEPS_FOR_A_FORMULA))
-            plain = Goal(goal.part, *self._sums.related(goal.domain, goal.theirs, goal.ours)[::-1][1::-1], terms.ONE)
-            plain = replace(plain, domain=goal.domain).changed({terms.variable(INCOMING): terms.ONE})
+            domain, theirs, ours = self._sums.related(goal.domain, goal.theirs, goal.ours)
+            plain = Goal(goal.part, theirs, ours, domain).changed({terms.variable(INCOMING): terms.ONE})
             found = describer.within(Region(region.conditions), plain)
             return None if found in self._ties.values() else found
         return None
@@ -258,23 +258,3 @@ def _bound(shape: Shape) -> str | None:
     if len(shape) == 1:
         return tokens
     return None if shape == (2, 1) else f"{'1 row' if shape[0] == 1 else '2 rows'} of {tokens}"
-
-
-def why_not(interface: Interface, reference: object, device: str) -> str | None:
-    """Return why nothing can be proved of a pair, whatever its code."""
-    if not isinstance(reference, ForkedSide):
-        return "a recording holds no formula. Add --upstream-rev REV"
-    if device != "cpu":
-        return "only code that runs on the CPU is traced"
-    for item in interface.fields:
-        if not set(item.axes) <= set(BATCH) or not (item.is_float or item.role in ("mask", "flag")):
-            return f"a function of {item.name} cannot be traced"
-    return None if "token" in interface.axes else "a function without tokens cannot be traced"
-
-
-@contextmanager
-def traced_sides(comparison: Comparison) -> Iterator[list[TracedSide]]:
-    reference, candidate = comparison.reference, comparison.candidate
-    assert isinstance(reference, ForkedSide)
-    with reference.fresh() as theirs, candidate.fresh() as ours:
-        yield [TracedSide(comparison.interface, theirs, reference), TracedSide(comparison.interface, ours, candidate)]

@@ -90,4 +90,4 @@ class Variants:
 def _is_among(default: Any, ways: list[Any], option: Option) -> bool:
     if default is None or _Given.AS_A_SYMBOL not in ways:
         return default in ways
-    return option.problem(default) is None and 0 <= default < math.inf
+    return option.problem(default) is None and math.isfinite(default)
