@@ -12,7 +12,7 @@ import numpy as np
 from parity_harness.model.case import Array
 from parity_harness.model.interface import BATCH
 from parity_harness.search.proof import terms
-from parity_harness.search.proof.terms import Term
+from parity_harness.search.proof.terms import Term, Variable
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "add": np.add,
@@ -27,7 +27,10 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
 
 def evaluator(values: Mapping[str, Any]) -> Callable[[Term], Array]:
     """Return what works a term out in float64, as an array of rows and tokens. What is not known comes out as NaN."""
+    return evaluator_of(lambda item: laid_out(np.asarray(values[item.name], np.float64)[item.index], item.axes))
 
+
+def evaluator_of(value_of: Callable[[Variable], Array]) -> Callable[[Term], Array]:
     @cache
     def evaluate(term: Term) -> Array:
         args = [evaluate(arg) for arg in term.args]
@@ -35,7 +38,7 @@ def evaluator(values: Mapping[str, Any]) -> Callable[[Term], Array]:
             with np.errstate(all="ignore"):
                 return _FUNCTIONS[term.op](*args)
         if term.op == "variable":
-            return laid_out(np.asarray(values[term.detail.name], np.float64)[term.detail.index], term.detail.axes)
+            return value_of(term.detail)
         if term.op == "sign":
             return np.isin(np.sign(args[0]), list(term.detail)).astype(np.float64)
         if term.op == "sum":

@@ -45,7 +45,7 @@ class Printer:
         whole = self._shortest(whole)
         left = [item for item in whole.items if self._holds_an_input(item[0])] or list(whole.items[-1:])
         right = -polynomials.polynomial(item for item in whole.items if item not in left)
-        scale = self._ordered(polynomials.polynomial(left))[0][1]
+        scale = min(left, key=self._precedence)[1]
         sides = [side * polynomials.constant(1 / scale) for side in (polynomials.polynomial(left), right)]
         relation = _RELATIONS[frozenset(sign if scale > 0 else -sign for sign in signs)]
         return f"{self._sum(sides[0])} {relation} {self._sum(sides[1])}"
@@ -57,6 +57,11 @@ class Printer:
             return self._sum(whole)
         ((monomial, coefficient),) = common.items
         return self._product(monomial, Fraction(1), f"({self._sum(rest * polynomials.constant(coefficient))})")
+
+    def _precedence(self, item: tuple[Monomial, Fraction]) -> tuple[bool, str]:
+        """The product that holds the new logprob gets the plus."""
+        names = {variable.name for atom, _ in item[0] for variable in terms.variables_of(atom)}
+        return names.isdisjoint(self._ratio[:1]), self._product(item[0], Fraction(1))
 
     def _holds_an_input(self, monomial: Monomial) -> bool:
         names = {variable.name for atom, _ in monomial for variable in terms.variables_of(atom)}

@@ -10,6 +10,7 @@ from typing import Any
 import z3
 
 from parity_harness.search.proof.decider import solver
+from parity_harness.search.proof.decider.guessing import guess
 from parity_harness.search.proof.decider.polynomials import ARGUMENTS
 from parity_harness.search.proof.decider.solver import Conditions, Expression, Problem, rational, unknown
 from parity_harness.search.proof.terms import NIL, Term, Variable
@@ -26,7 +27,7 @@ def witness(conditions: Conditions, usual: Mapping[str, float]) -> dict[Variable
     """Return a value for each variable of the conditions. A variable takes its `usual` value where it can."""
     values: dict[Variable, float] = {}
     for group in solver.components(conditions):
-        found = _Search(group).run(usual)
+        found = guess(group, usual) or _Search(group).run(usual)
         if found is None:
             return None
         values |= found
