@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from parity_harness.search.proof import terms
 from parity_harness.search.proof.decider import polynomials
 from parity_harness.search.proof.decider.polynomials import ONE, ZERO, Polynomial, of_atom, sign_factors
-from parity_harness.search.proof.decider.solver import Conditions, Problem, components
+from parity_harness.search.proof.decider.solver import Conditions, components, may_hold
 from parity_harness.search.proof.formulas import Undecidable
 from parity_harness.search.proof.terms import ANY_SIGN, NEGATIVE, NIL, POSITIVE, Signs, Term
 
 _FUNCTIONS = {"exp": polynomials.exp, "log": polynomials.log, "sqrt": polynomials.sqrt}
-# A question to z3 counts as so many splits.
+# A question to z3 counts as so many splits, and as more if it stays unanswered.
 _SOLVER_STEPS = 20
+_STEPS_AT_THE_LIMIT = 1000
 
 
 class TooMuchWork(Undecidable):
@@ -133,10 +134,9 @@ class Decider:
         group = next(group for group in components(conditions) if changed in group)
         key = frozenset(group.items())
         if key not in self._possible:
-            self.spend(_SOLVER_STEPS)
-            self._possible[key], model = Problem(group).solve()
-            if self._possible[key] and model is None:  # z3 used all of its limit
-                self.spend(20 * _SOLVER_STEPS)
+            answer = may_hold(group)
+            self.spend(_SOLVER_STEPS if answer is not None else _STEPS_AT_THE_LIMIT)
+            self._possible[key] = answer is not False
         return self._possible[key]
 
 

@@ -25,7 +25,9 @@ Expression = Any
 RLIMIT = 200_000
 # math.exp is good to a unit in the last place, which is far less than this.
 _EXP_ERROR = Fraction(1, 10**12)
-_LARGEST_EXPONENT = 700
+_LARGEST_EXPONENT = 100
+# A constant's logarithm is known to lie within this of its first twelve digits.
+_STEP = Fraction(1, 10**9)
 
 
 def rational(value: float | Fraction) -> Expression:
@@ -64,26 +66,19 @@ def atoms_in(conditions: Iterable[Polynomial]) -> list[Term]:
     return sorted({atom for whole in conditions for atom in whole.atoms}, key=lambda atom: atom.serial)
 
 
-def exponentials(atoms: Iterable[Term]) -> list[tuple[Expression, Expression]]:
-    """Return the pairs `x, y` for which `y = exp(x)` wherever `y` is positive."""
-    return [_exponential(atom) for atom in atoms if atom.op in ("exp", "log")]
-
-
 def _exponential(atom: Term) -> tuple[Expression, Expression]:
+    """Return the pair `x, y` for which `y = exp(x)` wherever `y` is positive."""
     argument = expression(ARGUMENTS[atom])
     return (argument, unknown(atom)) if atom.op == "exp" else (unknown(atom), argument)
 
 
-def exp_bounds(x: Fraction, error: Fraction = _EXP_ERROR) -> tuple[Expression, Expression]:
-    value = Fraction(f"{math.exp(x):.14g}")
-    return rational(value * (1 - error)), rational(value * (1 + error))
-
-
-def around(pair: tuple[Expression, Expression], point: Fraction) -> Expression:
-    """Return what the true value at one point says of an exponential."""
+@cache
+def _around(atom: Term, point: Fraction) -> Expression:
+    """Return what the true value at one point says of an exponential: it rises, and lies above its tangent."""
     if abs(point) > _LARGEST_EXPONENT:
         return z3.BoolVal(True)
-    (x, y), (low, high), at = pair, exp_bounds(point), rational(point)
+    (x, y), at, value = _exponential(atom), rational(point), Fraction(f"{math.exp(point):.14g}")
+    low, high = rational(value * (1 - _EXP_ERROR)), rational(value * (1 + _EXP_ERROR))
     return z3.Implies(y > 0, z3.And(y >= low * (1 + x - at), z3.Implies(x <= at, y <= high)))
 
 
@@ -97,12 +92,12 @@ def _facts_of(atom: Term) -> Expression:
     if atom.is_count:
         facts.append(z3.Or(value == 0, value == 1 if atom.is_truth else value >= 1))
     if atom.op in ("exp", "log"):
-        x, y = pair = _exponential(atom)
+        x, y = _exponential(atom)
         facts.append(z3.Implies(y > 0, z3.And(y >= 1 + x, (x < 0) == (y < 1), (x == 0) == (y == 1))))
         facts += [y > 0] if atom.op == "exp" else []
         if (number := ARGUMENTS[atom].value) is not None and (atom.op == "exp" or number > 0):
             point = number if atom.op == "exp" else Fraction(f"{math.log(number):.12g}")
-            facts += [around(pair, point + step) for step in ((0,) if atom.op == "exp" else (-_STEP, _STEP))]
+            facts += [_around(atom, point + step) for step in ((0,) if atom.op == "exp" else (-_STEP, _STEP))]
     elif atom.op == "sqrt":
         square = expression(ARGUMENTS[atom])
         facts += [value >= 0, z3.Implies(square >= 0, value * value == square)]
@@ -110,9 +105,6 @@ def _facts_of(atom: Term) -> Expression:
         divisor = expression(ARGUMENTS[atom])
         facts.append(z3.Implies(divisor != 0, value * divisor == 1))
     return z3.And(facts) if facts else z3.BoolVal(True)
-
-
-_STEP = Fraction(1, 10**9)
 
 
 @cache
@@ -141,25 +133,15 @@ def _facts(conditions: Conditions) -> Iterator[Expression]:
             yield from (_around(atom, point) for point in points if point)
 
 
-@cache
-def _around(atom: Term, point: Fraction) -> Expression:
-    return around(_exponential(atom), point)
-
-
-class Problem:
-    """Some conditions, with the facts about their atoms."""
-
-    def __init__(self, conditions: Conditions) -> None:
-        self.constraints = [*_facts(conditions), *itertools.starmap(condition, conditions.items())]
-
-    def solve(self, *more: Expression) -> tuple[bool, Any]:
-        """Return whether a solution may exist, and one if z3 found it."""
-        solver = _tactic().solver()
-        solver.set("rlimit", RLIMIT)
-        for constraint in (*self.constraints, *more):  # `add` would take several times as long to check their sorts
-            z3.Z3_solver_assert(solver.ctx.ref(), solver.solver, constraint.as_ast())
-        answer = solver.check()
-        return answer != z3.unsat, solver.model() if answer == z3.sat else None
+def may_hold(conditions: Conditions) -> bool | None:
+    """Return None if z3 reached its limit first."""
+    solver = _tactic().solver()
+    solver.set("rlimit", RLIMIT)
+    for constraint in (*_facts(conditions), *itertools.starmap(condition, conditions.items())):
+        # `add` would take several times as long, to check the sort.
+        z3.Z3_solver_assert(solver.ctx.ref(), solver.solver, constraint.as_ast())
+    answer = solver.check()
+    return None if answer == z3.unknown else bool(answer == z3.sat)
 
 
 @cache

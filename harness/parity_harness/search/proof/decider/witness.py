@@ -1,129 +1,153 @@
-"""Finds numbers in a region, well inside it and of ordinary size where it has such. Only a real run confirms them."""
+"""Finds numbers in a region, well inside it and of ordinary size where it has such. Only a real run confirms them.
+
+It starts from the best of some random points. Each step looks along one line, finds where each condition changes
+sign on it, and moves to the best of the stretches between. So a narrow band is as easy to hit as a wide one.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
-from fractions import Fraction
-from typing import Any
+import itertools
+from collections.abc import Mapping, Sequence
 
-import z3
+import numpy as np
 
-from parity_harness.search.proof.decider import solver
-from parity_harness.search.proof.decider.guessing import guess
-from parity_harness.search.proof.decider.polynomials import ARGUMENTS
-from parity_harness.search.proof.decider.solver import Conditions, Expression, Problem, rational, unknown
+from parity_harness.model.case import Array
+from parity_harness.problems.drawing import generator, magnitudes, signs
+from parity_harness.search.proof import terms
+from parity_harness.search.proof.decider.polynomials import ARGUMENTS, Polynomial, polynomial
+from parity_harness.search.proof.decider.solver import Conditions, components
+from parity_harness.search.proof.evaluation import evaluator_of
 from parity_harness.search.proof.terms import NIL, Term, Variable
 
-_MARGINS = (1e-12, 1e-9, 1e-7, 1e-5, 1e-3, 0.02, 0.25)
-_LIMITS = (1e12, 2e5, 1000, 30, 4)
-_EXPONENT_LIMITS = (80, 20, 3)
-_GRID = [Fraction(sign * point) for point in (0.5, 1, 2, 4, 8, 16, 32, 64, 80) for sign in (1, -1)]
+Point = dict[Variable, Array]
+
+_STARTS = 400
 _ROUNDS = 8
-_SLACK = Fraction(1, 10**9)
+_SIZES = np.geomspace(1e-15, 1e15, 121)
+_LINE = np.concatenate([-_SIZES[::-1], [0.0], _SIZES])
+# A root is narrowed to one of so many pieces, so many times, which takes it to the last bit.
+_PIECES = np.linspace(0.0, 1.0, 129)
+_NARROWINGS = 8
+_BESIDE = (-0.5, -0.05, -1e-3, 1e-3, 0.05, 0.5)
+# As shares of the size of a condition's terms: what counts as well inside, and what as equal.
+_AMPLE = 0.02
+_EXACT = 1e-13
+_ORDINARY = (0.1, 3.0)
+_BROKEN = 1000.0
 
 
 def witness(conditions: Conditions, usual: Mapping[str, float]) -> dict[Variable, float] | None:
     """Return a value for each variable of the conditions. A variable takes its `usual` value where it can."""
     values: dict[Variable, float] = {}
-    for group in solver.components(conditions):
-        found = guess(group, usual) or _Search(group).run(usual)
-        if found is None:
-            return None
-        values |= found
+    with np.errstate(all="ignore"):
+        for group in components(conditions):
+            found = _Search(group, usual).run()
+            if found is None:
+                return None
+            values |= found
     return values
 
 
 class _Search:
-    def __init__(self, conditions: Conditions) -> None:
+    def __init__(self, conditions: Conditions, usual: Mapping[str, float]) -> None:
         self.conditions = conditions
-        self.atoms = solver.atoms_in(conditions)
-        self.variables = [atom for atom in self.atoms if atom.op == "variable"]
-        # A ratio is settled before the probabilities, which then have one degree of freedom left.
-        curves = [atom for atom in self.atoms if atom.op in ("exp", "log")]
-        self.curves = solver.exponentials(sorted(curves, key=lambda atom: -len(ARGUMENTS[atom].items)))
-        self.problem = Problem(conditions)
-        self.problem.constraints += [solver.around(pair, point) for pair in self.curves for point in _GRID]
+        self.usual = usual
+        self.rng = generator("witness")
+        atoms = dict.fromkeys(atom for whole in conditions for atom in whole.atoms)
+        # Where an exponent is zero, two roots of a condition often lie close together.
+        guides = [*conditions, *(ARGUMENTS[atom] for atom in atoms if atom.op == "exp")]
+        self.products = {whole: [_free(polynomial([item]).term) for item in whole.items] for whole in guides}
+        found = {item for products in self.products.values() for term in products for item in terms.variables_of(term)}
+        self.variables = sorted(found, key=repr)
+        # A condition that stays broken counts for more in each round, until another gives way.
+        self.weights = dict.fromkeys(conditions, _BROKEN)
 
-    def run(self, usual: Mapping[str, float]) -> dict[Variable, float] | None:
-        if self.problem.solve()[1] is None:
-            return None
-        granted: list[Expression] = []
-        stages = [0]
-        for wishes in self._wishes(usual):
-            if wishes and self.problem.solve(*granted, *wishes)[1] is not None:
-                granted += wishes
-            else:
-                for wish in wishes:
-                    granted += [wish] if self.problem.solve(*granted, wish)[1] is not None else []
-            stages.append(len(granted))
-        # z3 knows the exponential only roughly, and may have granted too much.
-        for count in sorted({*stages[::-3], 0}, reverse=True):
-            if (model := self._realised(granted[:count])) is not None:
-                return {atom.detail: float(_value(model, unknown(atom))) for atom in self.variables}
-        return None
-
-    def _wishes(self, usual: Mapping[str, float]) -> list[list[Expression]]:
-        """Return what would make a good example, the most needed first."""
-        numbers = [unknown(atom) for atom in self.variables]
-        sizes = [[z3.And(x <= rational(limit), x >= rational(-limit)) for x in numbers] for limit in _LIMITS]
-        exponents = [[z3.And(x <= limit, x >= -limit) for x, _ in self.curves] for limit in _EXPONENT_LIMITS]
-        margins = [self._margins(rational(margin)) for margin in _MARGINS]
-        named = [atom for atom in self.variables if atom.detail.name in usual]
-        plain = [unknown(atom) == rational(usual[atom.detail.name]) for atom in named]
-        return [sizes[0], exponents[0], *margins[:5], *sizes[1:], *exponents[1:], margins[5], plain, margins[6]]
-
-    def _margins(self, margin: Expression) -> list[Expression]:
-        values = [solver.expression(whole) for whole, signs in self.conditions.items() if signs != NIL]
-        return [z3.Or(value >= margin, value <= -margin) for value in values]
-
-    def _realised(self, granted: list[Expression]) -> Any:
-        """Return a model in which each exponential has its true value, and each integer is one."""
+    def run(self) -> dict[Variable, float] | None:
+        point = self._best({variable: self._drawn(variable) for variable in self.variables})
+        # Two logprobs also move together, which keeps their ratio.
+        logprobs = [variable for variable in self.variables if variable.le == 0]
+        pairs = [pair for pair in itertools.combinations(logprobs, 2) if pair[0].index == pair[1].index]
         for _ in range(_ROUNDS):
-            pins = list(granted)
-            model = self.problem.solve(*pins)[1]
-            if model is None:
-                return None
-            for atom in (atom for atom in self.variables if atom.is_integer):
-                model = model and self._pinned(pins, _whole_numbers(model, atom))
-            for pair in self.curves if model else ():
-                points = _points(model, pair)
-                model = self._pinned(pins, [_on_the_curve(pair, point) for point in points])
-                if model is None:
-                    self.problem.constraints += [solver.around(pair, point) for point in points]
-                    break
-            if model is not None:
-                return model
+            for moving in (*((variable,) for variable in self.variables), *pairs):
+                point = self._best(self._along(point, moving))
+            broken = [whole for whole in self.conditions if not self._room(whole, point)[0].all()]
+            if not broken:
+                return {variable: float(value[0]) for variable, value in point.items()}
+            self.weights[broken[self.rng.integers(len(broken))]] *= 4
         return None
 
-    def _pinned(self, pins: list[Expression], choices: list[Expression]) -> Any:
-        for choice in choices:
-            if (model := self.problem.solve(*pins, choice)[1]) is not None:
-                pins.append(choice)
-                return model
-        return None
+    def _drawn(self, variable: Variable) -> Array:
+        values = magnitudes(self.rng, *_ORDINARY, _STARTS) * signs(self.rng, _STARTS)
+        if variable.name in self.usual:
+            values = np.where(self.rng.random(_STARTS) < 0.5, self.usual[variable.name], values)
+        return _allowed(variable, np.round(values, 2))
+
+    def _along(self, point: Point, moving: Sequence[Variable]) -> Point:
+        """Return the points worth trying on a line. The first of `moving` takes a value, and the others follow it."""
+        here = point[moving[0]]
+
+        def at(values: Array) -> Point:
+            return point | {variable: values + (point[variable] - here) for variable in moving}
+
+        line = np.unique(np.concatenate([_LINE, here + _LINE]))
+        found = [here]
+        for whole, products in self.products.items():
+            if all(terms.variables_of(term).isdisjoint(moving) for term in products):
+                continue
+            sign = np.sign(sum(self._products(whole, at(line))))
+            for start in np.flatnonzero(np.abs(np.diff(sign)) > 0)[:4]:
+                low, high = line[start : start + 2]
+                for _ in range(_NARROWINGS):
+                    between = low + (high - low) * _PIECES
+                    beyond = np.sign(sum(self._products(whole, at(between)))) != sign[start]
+                    place = max(int(beyond.argmax()), 1) if beyond.any() else len(between) - 1
+                    low, high = between[place - 1 : place + 1]
+                found.append(np.array([high]))
+        roots = np.unique(np.concatenate(found))
+        beside = np.outer(roots, np.add(1, _BESIDE)).ravel()
+        values = np.concatenate([roots, beside, (roots[1:] + roots[:-1]) / 2, _LINE[::2]])
+        values = np.concatenate([here, values.astype(np.float32), roots, [self.usual.get(moving[0].name, 0.0)]])
+        return {variable: _allowed(variable, column) for variable, column in at(values).items()}
+
+    def _best(self, points: Point) -> Point:
+        cost: Array = np.zeros(1)
+        for whole, weight in self.weights.items():
+            holds, room = self._room(whole, points)
+            cost = cost + np.where(holds, -2 * np.log(np.clip(room, 1e-20, _AMPLE)), weight)
+        for variable, values in points.items():
+            size = np.maximum(np.abs(values), 1e-20)
+            oddness = np.abs(np.log(size / np.clip(size, *_ORDINARY)))
+            cost = cost + np.where(values == self.usual.get(variable.name), -0.1, oddness / 2)
+        best = int(np.argmin(np.nan_to_num(cost, nan=np.inf)))
+        return {variable: values[[best if len(values) > 1 else 0]] for variable, values in points.items()}
+
+    def _room(self, whole: Polynomial, points: Point) -> tuple[Array, Array]:
+        """Return whether a condition holds at each point, and by what share of the size of its terms."""
+        products, allowed = self._products(whole, points), self.conditions[whole]
+        value, size = sum(products), sum(map(np.abs, products))
+        share = np.where(size == 0, 0.0, np.abs(value) / size)
+        sign = np.where(share <= _EXACT, 0, np.sign(value))
+        return np.isin(sign, list(allowed)) & np.isfinite(size), np.where(allowed == NIL, _AMPLE, share)
+
+    def _products(self, whole: Polynomial, points: Point) -> list[Array]:
+        evaluate = evaluator_of(points.__getitem__)
+        return [np.ravel(evaluate(term)) for term in self.products[whole]]
 
 
-def _whole_numbers(model: Any, atom: Term) -> list[Expression]:
-    value = _value(model, unknown(atom))
-    return [unknown(atom) == number for number in dict.fromkeys((math.ceil(value), math.floor(value)))]
+def _free(term: Term) -> Term:
+    """Return a term with a variable for each sum over tokens, and for each function that is not known."""
+    if term.op in ("sum", "call"):
+        kind = "integer" if term.is_integer else "real"
+        return terms.variable(Variable(f"unknown {term.serial}", kind=kind, ge=0 if term.is_count else None))  # type: ignore[arg-type]
+    return terms.rebuilt(term, tuple(map(_free, term.args)))
 
 
-def _points(model: Any, pair: tuple[Expression, Expression]) -> list[Fraction]:
-    """Return the exponent that a model has, the one that its exponential has, and the middle of the two."""
-    x, y = (_value(model, part) for part in pair)
-    logarithm = Fraction(f"{math.log(y):.12g}") if 1e-300 < y < 1e300 else x
-    return list(dict.fromkeys((x, logarithm, Fraction(f"{float(x + logarithm) / 2:.6g}"))))
-
-
-def _on_the_curve(pair: tuple[Expression, Expression], point: Fraction) -> Expression:
-    x, y = pair
-    if abs(point) > 600:
-        return z3.And(x == rational(point), y < rational(1e-200), point < 0)
-    low, high = solver.exp_bounds(point, _SLACK)
-    return z3.And(x == rational(point), y >= low, y <= high)
-
-
-def _value(model: Any, expression: Expression) -> Fraction:
-    value = model.eval(expression, model_completion=True)
-    return Fraction((value.approx(20) if z3.is_algebraic_value(value) else value).as_fraction())
+def _allowed(variable: Variable, values: Array) -> Array:
+    """Return the nearest values that a variable can have."""
+    if variable.kind == "truth":
+        return (values > 0.5).astype(np.float64)
+    step = 1.0 if variable.kind == "integer" else 1e-9
+    lows = [-np.inf, variable.ge, None if variable.gt is None else variable.gt + step]
+    highs = [np.inf, variable.le, None if variable.lt is None else variable.lt - step]
+    low, high = max(bound for bound in lows if bound is not None), min(bound for bound in highs if bound is not None)
+    return np.clip(np.round(values) if variable.kind == "integer" else values, low, high)
