@@ -118,5 +118,6 @@ _OTHERS: dict[str, Callable[[Operation], Any]] = {
     "_to_copy": _converted,
     "lift_fresh": _lifted,
     "arange": _positions,
+    **dict.fromkeys(("promote_types", "result_type", "is_same_size"), lambda operation: operation.sample),
     "_local_scalar_dense": _scalar,
 }

@@ -152,7 +152,7 @@ class Functions(TorchFunctionMode):
             self.run.escape("it indexes by a number that varies")
         dims = iter(tensor.shape)
         for item in items:
-            if isinstance(item, slice) and item != slice(None):
+            if isinstance(item, slice) and item not in (slice(None), slice(0)):
                 is_plain = all(other is None or isinstance(other, slice | int) for other in items)
                 sizes = [next(dims, 1)] if is_plain else tensor.shape
                 if self.run.axes.names_in(sizes):

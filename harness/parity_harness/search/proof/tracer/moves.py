@@ -61,7 +61,7 @@ def _along(operation: Operation) -> Any:
     shapes = [operation.argument("input_sizes")] if "backward" in operation.name else [item.shape for item in tensors]
     end = operation.argument("end")
     is_whole = operation.argument("step") == 1 and not operation.argument("start") and (end is None or end > _TO_THE_END)
-    if not is_whole and any(operation.run.axes.get(shape[dim]) for shape in shapes):
+    if not is_whole and end != 0 and any(operation.run.axes.get(shape[dim]) for shape in shapes):
         operation.run.escape(_BY_POSITION)
     return _moved(operation)
 
