@@ -21,7 +21,7 @@ from parity_stubs.stand_ins import Config, StandIn
 _PURE = re.compile(
     r"_?(builtins|abc|collections|contextlib|copy|dataclasses|enum|functools|itertools|math|numbers|operator|types"
     r"|typing|typing_extensions|warnings|logging|jaxtyping|parity_harness|parity_stubs|__future__)(\..*)?"
-    r"|numpy(\._?core.*)?|torch(\.(_C|_tensor|_VF|_jit_internal|functional|nn|autograd|amp|special|linalg|utils)\b.*)?"
+    r"|numpy(\._?core.*)?|torch(\.(_C|_compile|_tensor|_VF|_jit_internal|functional|nn|autograd|amp|special|linalg|utils)\b.*)?"
 )
 OUTSIDE = re.compile(
     r"is_\w*(enabled|available|initialized|compiling|scripting|tracing)|get_(?!default_dtype)\w*(dtype|device|threads)"
