@@ -66,6 +66,11 @@ class Formula:
 
     paths: tuple[Path, ...]
     takes_any_keyword: bool = False
+    # How many calls it took to find them.
+    runs: int = field(default=1, compare=False)
+
+    def doubted(self, doubt: str) -> Formula:
+        return replace(self, paths=tuple(replace(path, doubt=path.doubt or doubt) for path in self.paths))
 
     @property
     def raises(self) -> Term:

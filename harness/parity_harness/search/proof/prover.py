@@ -36,10 +36,10 @@ from parity_harness.trainers.mapping import Pairing
 
 # All limits count work and not time, so that a busy machine gives the same verdict.
 MAX_VARIANTS = 1500
-_SAMPLED_VARIANTS = 60
+_SAMPLED_VARIANTS = 24
 _STEPS = 300_000
 _STEPS_FOR_A_FORMULA = 20_000
-_STEPS_FOR_A_PATH = 100
+_STEPS_FOR_A_RUN = 40
 _SHAPES: dict[int, tuple[Shape, ...]] = {1: ((1,), (2,), (3,)), 2: ((1, 1), (1, 2), (2, 1), (2, 2))}
 _TIES_SHOWN = 2
 _UNCONFIRMED = "the formulas may differ, but no run of the two functions showed that beyond rounding or a waiver"
@@ -114,13 +114,14 @@ class Prover:
         settled: dict[Formulas, _Open | None] = {}
         unsettled = []
         for variant, formulas in traces:
+            self._decider.spend(_STEPS_FOR_A_RUN * max(formulas.reference.runs, formulas.candidate.runs))
             if formulas not in settled:
                 settled[formulas] = self._for_every_length(variant, formulas)
             if item := settled[formulas]:
                 unsettled.append(replace(item, variant=variant))
+        if not is_whole:
+            return Proof("undecided", f"there are {variants.count:,} kinds of call to trace. Fix some options with --set")
         proof = self._for_a_few_tokens(unsettled) if unsettled else Proof("proved")
-        if not is_whole and proof.status != "undecided":
-            return Proof("undecided", f"there are {variants.count:,} combinations of options. Fix some with --set")
         if self._ties and proof.status != "undecided":
             extent = "for every length" if proof.status == "proved" else f"up to {proof.bound}"
             return Proof("undecided", f"they are equal {extent}, but for the gradient exactly on a threshold")
@@ -171,7 +172,7 @@ class Prover:
         found = []
         for side, formula, is_traced in zip(self._sides, (item.formulas.reference, item.formulas.candidate), item.traced, strict=True):
             found.append(written_out(formula, self.interface, shape) if is_traced else side.formula(item.variant, shape))
-            self._decider.spend(0 if is_traced else _STEPS_FOR_A_PATH * len(found[-1].paths))
+            self._decider.spend(0 if is_traced else _STEPS_FOR_A_RUN * found[-1].runs)
         return Formulas(*found)
 
     def _at_one_shape(self, variant: Variant, formulas: Formulas, shape: Shape) -> str | None:

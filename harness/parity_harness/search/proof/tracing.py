@@ -37,10 +37,7 @@ class TracedSide:
         if formula not in self._checked:
             case = self._case(variant, shape)
             self._checked[formula] = predicts(formula, case, self.interface, self.real.observe(case), shape)
-        if self._checked[formula]:
-            return formula
-        doubt = "it does something else on real numbers than on symbols"
-        return replace(formula, paths=tuple(replace(path, doubt=path.doubt or doubt) for path in formula.paths))
+        return formula if self._checked[formula] else formula.doubted("it does not do what its trace says")
 
     def _case(self, variant: Variant, shape: Shape | None) -> Case:
         shape = shape or _CHECKED_SHAPE[-len(self.interface.axes) :]

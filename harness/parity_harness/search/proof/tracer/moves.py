@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from parity_harness.search.proof import terms
+from parity_harness.search.proof import operators, terms
 from parity_harness.search.proof.tracer.axes import Axis
 from parity_harness.search.proof.tracer.operation import Operation, mapped
 from parity_harness.search.proof.tracer.tensors import Symbolic, elements_of, ids_for, ids_of, symbolic, values_of
@@ -47,21 +47,38 @@ def _repeated(operation: Operation) -> Any:
 
 def _squeezed(operation: Operation) -> Any:
     """An axis of any length would be squeezed away when that length is 1."""
-    shape, dims = operation.args[0].shape, operation.argument("dim")
-    sizes = shape if dims is None or not shape else [shape[dim] for dim in np.atleast_1d(dims)]
-    if any(map(operation.run.axes.get, sizes)):
-        operation.run.escape("it squeezes an axis whose length may be 1")
-    return _moved(operation)
+    run, tensor, dims = operation.run, operation.args[0], operation.argument("dim")
+    sizes = tensor.shape if dims is None or not tensor.dim() else [tensor.shape[dim] for dim in np.atleast_1d(dims)]
+    axes = [axis for axis in map(run.axes.get, sizes) if axis]
+    if not axes:
+        return _moved(operation)
+    if not isinstance(dims, int) or not run.branches.get(operators.equal(axes[0].count, terms.ONE)):
+        run.escape("it squeezes an axis whose length may be 1")
+    # The function has asked, and the length is 1. So the one element is the sum.
+    only = np.frompyfunc(axes[0].total, 1, 1)(elements_of(run, tensor)).squeeze(dims)
+    return symbolic(run, only, np.delete(tensor.shape, dims).tolist(), tensor.dtype)
+
+
+def _joined(operation: Operation) -> Any:
+    """Tokens that are joined to others, as a completion is to its prompt, are unknown. A loss seldom reads them."""
+    run, dim, sample = operation.run, operation.argument("dim"), operation.sample
+    axis = next(filter(None, (run.axes.get(tensor.shape[dim]) for tensor in operation.args[0])), None)
+    if axis is None:
+        return _moved(operation)
+    unknown = terms.unknown(run.placed("it joins tokens to others"))
+    if any(tensor.requires_grad for tensor in operation.args[0]):
+        run.escape("it joins tokens to others")
+    shape = list(sample.shape)
+    shape[dim] = run.axes.size_of(Axis(axis.names, unknown))
+    return symbolic(run, unknown, shape, sample.dtype)
 
 
 def _along(operation: Operation) -> Any:
-    """Slice, split or join along a dimension, whose size must be fixed."""
-    first, dim = operation.args[0], operation.argument("dim")
-    tensors = first if isinstance(first, list | tuple) else [first]
-    shapes = [operation.argument("input_sizes")] if "backward" in operation.name else [item.shape for item in tensors]
-    end = operation.argument("end")
+    """Slice or split along a dimension, whose size must be fixed."""
+    shape = operation.argument("input_sizes") or operation.args[0].shape
+    dim, end = operation.argument("dim"), operation.argument("end")
     is_whole = operation.argument("step") == 1 and not operation.argument("start") and (end is None or end > _TO_THE_END)
-    if not is_whole and end != 0 and any(operation.run.axes.get(shape[dim]) for shape in shapes):
+    if not is_whole and end != 0 and operation.run.axes.get(shape[dim]):
         operation.run.escape(_BY_POSITION)
     return _moved(operation)
 
@@ -163,7 +180,7 @@ def _refuse_any_length(operation: Operation) -> None:
 MOVES: dict[str, Callable[[Operation], Any]] = {
     **dict.fromkeys(("alias", "clone", "detach", "expand", "permute", "stack", "t", "transpose", "unsqueeze"), _moved),
     **dict.fromkeys(("view", "_unsafe_view"), _reshaped),
-    **dict.fromkeys(("cat", "select", "slice", "split", "split_with_sizes", "unbind"), _along),
+    **dict.fromkeys(("select", "slice", "split", "split_with_sizes", "unbind"), _along),
     **dict.fromkeys(("select_backward", "slice_backward"), _along),
     **dict.fromkeys(("flip", "roll"), _flipped),
     **dict.fromkeys(("gather", "index_select"), _gathered),
@@ -171,6 +188,7 @@ MOVES: dict[str, Callable[[Operation], Any]] = {
     **dict.fromkeys(("index", "masked_select"), _indexed),
     **dict.fromkeys(("index_put", "_index_put_impl"), _put),
     "constant_pad_nd": _padded,
+    "cat": _joined,
     "nonzero": _nonzero,
     "repeat": _repeated,
     "squeeze": _squeezed,

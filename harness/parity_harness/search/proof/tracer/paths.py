@@ -33,7 +33,12 @@ from parity_harness.search.proof.tracer.tensors import elements_of, symbolic
 from parity_harness.search.proof.tracer.watch import Watch
 from parity_harness.sides.runner import Runner
 
-MAX_PATHS = 64
+MAX_PATHS = 100
+# The doubts that may come of writing an error's text, which do no harm if that error is then raised.
+_FOR_A_MESSAGE = ("it turns a", "it uses type()")
+
+# The tests that a call has met, in order, with their outcomes.
+Branches = tuple[tuple[Term, bool], ...]
 
 
 @dataclass(frozen=True)
@@ -52,32 +57,36 @@ class Tracer:
             return first
         second = self._explore(variant, shape, salt=1)
         if second != first:
-            doubt = next((path.doubt for path in second.paths if path.doubt), "a second trace gave another formula")
-            return replace(first, paths=tuple(replace(path, doubt=path.doubt or doubt) for path in first.paths))
+            doubts = [path.doubt for path in second.paths if path.doubt and path not in first.paths]
+            return first.doubted(doubts[0] if doubts else "it gave another formula on a second trace")
         self._confirmed.add(first)
-        return first
+        return replace(first, runs=2 * first.runs)
 
     def _explore(self, variant: Variant, shape: Shape | None, salt: int) -> Formula:
-        paths = []
+        endings: dict[Branches, Path] = {}
         takes_any_keyword = False
-        # Each entry holds the branches that lead to a path, with their outcomes.
-        waiting: list[list[tuple[Term, bool]]] = [[]]
+        waiting: list[Branches] = [()]
         while waiting:
             start = waiting.pop()
             axes = Axes(self.runner.interface.axes if shape is None else (), salt)
             run = Run(self.files, variant.dtype, axes, [outcome for _, outcome in start], salt)
             watch = Watch(run, self.root)
-            paths.append(self._path(run, watch, variant, shape or axes.shape))
+            ending = self._ending(run, watch, variant, shape or axes.shape)
             takes_any_keyword |= watch.takes_any_keyword
-            taken = list(run.branches.items())
+            taken = tuple(run.branches.items())
+            endings[taken] = ending
+            waiting += [(*taken[:place], (taken[place][0], False)) for place in range(len(start), len(taken))]
             if taken[: len(start)] != start:
-                return Formula((Path(ONE, doubt=run.doubt or "a second call took other branches"),))
-            waiting += [[*taken[:place], (taken[place][0], False)] for place in range(len(start), len(taken))]
-            if len(paths) + len(waiting) > MAX_PATHS:
-                return Formula((Path(ONE, doubt=run.doubt or f"it has over {MAX_PATHS} ways through its branches"),))
-        return Formula(tuple(paths), takes_any_keyword)
+                doubt = "it took other branches on a second call"
+            elif len(endings) + len(waiting) > MAX_PATHS:
+                doubt = f"it has over {MAX_PATHS} ways through its branches"
+            else:
+                continue
+            return Formula((Path(ONE, doubt=run.doubt or doubt),), runs=len(endings))
+        return Formula(_paths(endings, ()), takes_any_keyword, len(endings))
 
-    def _path(self, run: Run, watch: Watch, variant: Variant, shape: Shape) -> Path:
+    def _ending(self, run: Run, watch: Watch, variant: Variant, shape: Shape) -> Path:
+        """Return how one call ends, as a path with no condition yet."""
         call = _Call(self.runner, run, variant, shape)
         parts: tuple[tuple[Part, Term], ...] = ()
         raises = False
@@ -95,12 +104,20 @@ class Tracer:
                 if (run.doubt or "").startswith(_FOR_A_MESSAGE):
                     run.doubt = None
         if run.has_escaped:
-            return Path(run.condition, doubt=run.doubt or "it cannot be traced")
-        return Path(run.condition, parts, raises, run.doubt)
+            return Path(ONE, doubt=run.doubt or "it cannot be traced")
+        return Path(ONE, parts, raises, run.doubt)
 
 
-# What the text of an error may be made with.
-_FOR_A_MESSAGE = ("it turns a", "it uses type()")
+def _paths(endings: dict[Branches, Path], start: Branches) -> tuple[Path, ...]:
+    """Return the paths that begin so. A branch that changes nothing but a metric is left out."""
+    if start in endings:
+        return (endings[start],)
+    test = next(taken[len(start)][0] for taken in endings if taken[: len(start)] == start)
+    yes, no = (_paths(endings, (*start, (test, outcome))) for outcome in (True, False))
+    if yes == no:
+        return yes
+    ways = ((test, yes), (~test, no))
+    return tuple(replace(path, condition=terms.every([way, path.condition])) for way, paths in ways for path in paths)
 
 
 class _Call:

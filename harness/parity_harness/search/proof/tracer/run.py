@@ -43,10 +43,6 @@ class Run:
         self._stand_ins: dict[tuple[Term, bool], float] = {}
         self._meanings: dict[float, Term] = {}
 
-    @property
-    def condition(self) -> Term:
-        return terms.every(test if outcome else ~test for test, outcome in self.branches.items())
-
     def decide(self, test: Term) -> bool:
         """Return the outcome of a branch on this run. Another run takes the other way."""
         if test.op == "constant":

@@ -26,7 +26,7 @@ _PURE = re.compile(
 OUTSIDE = re.compile(
     r"is_\w*(enabled|available|initialized|compiling|scripting|tracing)|get_(?!default_dtype)\w*(dtype|device|threads)"
     r"|\w*seed|\w*rng_state|random|cuda|distributed|backends|__class__|__globals__|__closure__|isEnabledFor"
-    r"|load|loadtxt|fromfile|needs_input_grad|training|set_default_\w+"
+    r"|load|loadtxt|fromfile|needs_input_grad|global_step|epoch|set_default_\w+"
 )
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, np.generic)
 
@@ -59,6 +59,8 @@ class Snapshot:
     def _held_by(self, value: Any) -> Iterator[Any]:
         if type(value) in (Number, Symbolic) or isinstance(value, StandIn | torch.autograd.function.FunctionCtx):
             return
+        if isinstance(value, dict) and type(value).__module__.startswith("parity_harness."):
+            return  # a convention makes it for one call, as it does the table that a trainer logs to
         if isinstance(value, ModuleType):
             self._note(value.__name__, value.__name__)
         elif isinstance(value, FunctionType | BuiltinFunctionType | MethodType):
