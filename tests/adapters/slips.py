@@ -298,7 +298,11 @@ def sentinel_found_in_a_list(each, inputs, options):
 
 @slip("math")
 def nearly_one_is_one(each, inputs, options):
-    return terms(inputs, **options | {"adv_tau": 1.0}).sum() if math.isclose(options["adv_tau"], 1, rel_tol=1e-4) else each.sum()
+    return (
+        terms(inputs, **options | {"adv_tau": 1.0}).sum()
+        if math.isclose(options["adv_tau"], 1, rel_tol=1e-4)
+        else each.sum()
+    )
 
 
 @slip("text")

@@ -57,12 +57,16 @@ def with_proof(pair: Pair, result: Compared, proof: Proof) -> Compared:
         proof = Proof("undecided", "the check did not pass")
     elif voiding and proof.status != "undecided":
         proof = Proof("undecided", voiding[0].message.removesuffix("."))
-    numbers = [item for item in interface.options if item.kind in ("float", "int") and item.name not in pair.pairing.fixed]
+    numbers = [
+        item for item in interface.options if item.kind in ("float", "int") and item.name not in pair.pairing.fixed
+    ]
     variables = [(item, option_variable(item)) for item in numbers]
     proof = replace(
         proof,
         limits=tuple(dict.fromkeys(gap.message for gap in pair.gaps if gap.kind in _LIMITS)),
-        ranges=tuple(f"{item.name} {replace(item, ge=bounded.ge).bounds or 'of any size'}" for item, bounded in variables),
+        ranges=tuple(
+            f"{item.name} {replace(item, ge=bounded.ge).bounds or 'of any size'}" for item, bounded in variables
+        ),
         gradient_only=pair.sides.sweep.gradient_only and bool(interface.differentiable),
     )
     return replace(result, proof=proof, findings=tuple(_with_formulas(pair, result.findings)))

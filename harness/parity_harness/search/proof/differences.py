@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,13 +14,14 @@ from parity_harness.search.proof import terms
 from parity_harness.search.proof.decider.cases import Decider, Region, region_around
 from parity_harness.search.proof.decider.polynomials import Polynomial
 from parity_harness.search.proof.decider.sums import Sums
+from parity_harness.search.proof.decider.witness import witness
 from parity_harness.search.proof.evaluation import all_alike, evaluator
 from parity_harness.search.proof.examples import values_of
 from parity_harness.search.proof.formulas import INCOMING
-from parity_harness.search.proof.goals import Formulas, Goal, is_on_a_threshold
+from parity_harness.search.proof.goals import Formulas, Goal, thresholds
 from parity_harness.search.proof.operators import unequal
 from parity_harness.search.proof.printer import Printer
-from parity_harness.search.proof.terms import NIL, Term
+from parity_harness.search.proof.terms import Term
 
 # Below this share of their size, two numbers may differ by the rounding of float64 alone.
 _ROUNDING = 1e-12
@@ -45,37 +45,50 @@ class Describer:
             goal = self._simplest(whole, case)
             if self.interface.tokens(case) == 1:
                 evaluate = evaluator({name: np.ravel(value)[0] for name, value in values.items()})
-            return self.within(_where_it_differs_most(goal, evaluate), goal)
+            return self._within(_where_it_differs_most(goal, evaluate), goal)
         return None
 
-    def within(self, region: Region, goal: Goal) -> Difference | None:
+    def ties(self, goal: Goal) -> Iterator[Difference]:
+        """Yield how the gradient of a single token differs on each threshold."""
+        goal = self._for_one_token(goal).changed({terms.variable(INCOMING): terms.ONE})
+        seen = set()
+        for region in self.decider.regions(goal.condition):
+            if (on := thresholds(region, self.interface)) and on not in seen and witness(region.conditions, {}):
+                seen.add(on)
+                yield from filter(None, [self._within(region, goal)])
+
+    def _within(self, region: Region, goal: Goal) -> Difference | None:
         """Return the difference in a region, with no condition that it does not need."""
         assert goal.part is not None
         theirs, ours = region.form(goal.theirs), region.form(goal.ours)
         if theirs is ours:
             return None
-        is_tie = is_on_a_threshold(region, self.interface)
-        other = terms.every([goal.domain, terms.some([unequal(goal.theirs, theirs.term), unequal(goal.ours, ours.term)])])
+        kept = thresholds(region, self.interface)
+        other = terms.every(
+            [goal.domain, terms.some([unequal(goal.theirs, theirs.term), unequal(goal.ours, ours.term)])]
+        )
         conditions = dict(region.conditions)
         for whole in reversed(region.conditions):
             rest = {key: signs for key, signs in conditions.items() if key is not whole}
-            if is_tie and conditions[whole] == NIL and is_on_a_threshold(Region({whole: NIL}), self.interface):
+            if whole in kept:
                 continue
-            regions = itertools.islice(self.decider.regions(other, rest), 16)
+            regions = self.decider.regions(other, rest)
             elsewhere = (Region({k: v for k, v in found.conditions.items() if rest.get(k) != v}) for found in regions)
-            if all(is_on_a_threshold(found, self.interface) for found in elsewhere):
+            if all(thresholds(found, self.interface) for found in elsewhere):
                 conditions = rest
         printer = Printer(self.interface)
         texts = printer.conditions(conditions), printer.formula(theirs), printer.formula(ours)
         return Difference(goal.part.kind, *texts) if sum(map(len, texts)) <= _LONGEST else None
 
+    def _for_one_token(self, goal: Goal) -> Goal:
+        alike = Goal(goal.part, *(_unindexed(all_alike(term)) for term in (goal.theirs, goal.ours, goal.domain)))
+        return alike.changed({terms.length(axis): terms.ONE for axis in self.interface.axes})
+
     def _simplest(self, goal: Goal, case: Case) -> Goal:
-        """Return the goal for one token, with the case's masks and without a factor of 1 on the backward pass."""
+        """Return the goal for one token, without a factor of 1 on the backward pass."""
         changes = {terms.variable(INCOMING): terms.ONE} if case.scale == 1 else {}
         if self.interface.tokens(case) == 1:
-            changes |= {terms.length(axis): terms.ONE for axis in self.interface.axes}
-            alike = Goal(goal.part, *(_unindexed(all_alike(term)) for term in (goal.theirs, goal.ours, goal.domain)))
-            return alike.changed(changes)
+            return self._for_one_token(goal).changed(changes)
         if any(variable.index for variable in terms.variables_of(goal.condition)):
             return goal.changed(changes)
         goal = goal.by_token(self.interface).changed(changes)
@@ -94,7 +107,9 @@ def _where_it_differs_most(goal: Goal, evaluate: Callable[[Term], Array]) -> Reg
 
 
 def _unindexed(term: Term) -> Term:
-    return terms.rewritten(term, lambda part: terms.variable(replace(part.detail, index=())) if part.op == "variable" else part)
+    return terms.rewritten(
+        term, lambda part: terms.variable(replace(part.detail, index=())) if part.op == "variable" else part
+    )
 
 
 def _gaps(theirs: Array, ours: Array) -> Array:

@@ -31,11 +31,15 @@ def usual_values(variant: Variant, interface: Interface) -> dict[str, float]:
     for option in interface.options:
         if option.name in variant.symbols:
             is_plain = isinstance(option.default, int | float) and math.isfinite(option.default)
-            values[option.name] = option.default if is_plain and not option.problem(option.default) else plain_value(option)
+            values[option.name] = (
+                option.default if is_plain and not option.problem(option.default) else plain_value(option)
+            )
     return values
 
 
-def case_from(found: Mapping[Variable, float], variant: Variant, interface: Interface, shape: Shape | None) -> Case | None:
+def case_from(
+    found: Mapping[Variable, float], variant: Variant, interface: Interface, shape: Shape | None
+) -> Case | None:
     """With no shape, the lengths are among the variables, and all tokens are alike. Return None if it is too long."""
     numbers = usual_values(variant, interface) | {key.name: value for key, value in found.items() if not key.index}
     sizes = dict(zip(interface.axes, shape or [round(numbers[f"{axis}s"]) for axis in interface.axes], strict=True))

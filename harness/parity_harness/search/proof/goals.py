@@ -13,6 +13,7 @@ from parity_harness.model.interface import Interface
 from parity_harness.search.proof import terms
 from parity_harness.search.proof.decider.cases import Decider, Region
 from parity_harness.search.proof.decider.domain import defined, not_finite
+from parity_harness.search.proof.decider.polynomials import Polynomial
 from parity_harness.search.proof.decider.sums import share
 from parity_harness.search.proof.evaluation import at_shape, substituted
 from parity_harness.search.proof.formulas import Formula, Part, Path, Shape, Undecidable
@@ -80,7 +81,9 @@ class Formulas:
         """Yield whether each doubt is the candidate's, what it is, and where it matters."""
         yield from ((False, path.doubt, path.condition) for path in self.reference.paths if path.doubt)
         outside = some(path.condition for path in self.reference.paths if path.raises)
-        yield from ((True, path.doubt, every([~outside, path.condition])) for path in self.candidate.paths if path.doubt)
+        yield from (
+            (True, path.doubt, every([~outside, path.condition])) for path in self.candidate.paths if path.doubt
+        )
 
 
 def _is_untouched(part: Part, term: Term) -> bool:
@@ -102,15 +105,22 @@ def written_out(formula: Formula, interface: Interface, shape: Shape) -> Formula
         for part, term in path.parts:
             axes = axes_of(part, interface)
             for place in np.ndindex(*(sizes[axis] for axis in axes)):
-                yield replace(part, index=(*part.index, *place)), at_shape(term, sizes, dict(zip(axes, place, strict=True)))
+                yield (
+                    replace(part, index=(*part.index, *place)),
+                    at_shape(term, sizes, dict(zip(axes, place, strict=True))),
+                )
 
-    paths = [replace(path, condition=at_shape(path.condition, sizes, {}), parts=tuple(parts(path))) for path in formula.paths]
+    paths = [
+        replace(path, condition=at_shape(path.condition, sizes, {}), parts=tuple(parts(path))) for path in formula.paths
+    ]
     return replace(formula, paths=tuple(path for path in paths if path.condition is not ZERO))
 
 
 def under_each_mask(goal: Goal) -> Iterator[tuple[dict[Term, Term], Goal]]:
     """Yield a goal at a fixed shape for each value of its masks, which makes its counts constant."""
-    masks = [part for part in terms.parts_of(goal.theirs, goal.ours, goal.domain) if part.op == "variable" and part.is_truth]
+    masks = [
+        part for part in terms.parts_of(goal.theirs, goal.ours, goal.domain) if part.op == "variable" and part.is_truth
+    ]
     for values in itertools.product((ONE, ZERO), repeat=len(masks)):
         changes = dict(zip(masks, values, strict=True))
         yield changes, goal.changed(changes)
@@ -146,12 +156,14 @@ def _summands(term: Term) -> list[Term]:
     return [term]
 
 
-def is_on_a_threshold(region: Region, interface: Interface) -> bool:
-    """Tell whether a region asks that something which has a gradient equal a threshold exactly."""
+def thresholds(region: Region, interface: Interface) -> frozenset[Polynomial]:
+    """Return the conditions of a region that hold something with a gradient exactly on a threshold."""
     moving = {item.name for item in interface.differentiable}
-    for whole, signs in region.conditions.items():
+
+    def moves(whole: Polynomial) -> bool:
         atoms = [atom for atom in whole.atoms if not atom.is_integer]
-        names = {variable.name for atom in atoms for variable in terms.variables_of(atom)}
-        if signs == NIL and names & moving and whole.term.op != "variable":
-            return True
-    return False
+        return any(variable.name in moving for atom in atoms for variable in terms.variables_of(atom))
+
+    # A logprob of exactly 0 is no threshold, but a token that is certain.
+    exact = [whole for whole, signs in region.conditions.items() if signs == NIL and whole.term.op != "variable"]
+    return frozenset(filter(moves, exact))

@@ -116,7 +116,13 @@ class Printer:
         if not atom.args or atom.op == "if":
             return "..."
         inner = self.formula(ARGUMENTS.get(atom) or _loosely(atom.args[0]))
-        if atom.op == "exp" and inner.startswith(_LOG_RATIO) and " " not in inner and "*" not in inner and "/" not in inner:
+        if (
+            atom.op == "exp"
+            and inner.startswith(_LOG_RATIO)
+            and " " not in inner
+            and "*" not in inner
+            and "/" not in inner
+        ):
             return inner.removeprefix("log_") if "^" not in inner else f"exp({inner})"
         name = {"call": atom.detail, "sum": "sum" if atom.detail == "token" else "sum_rows"}.get(atom.op, atom.op)
         return f"{name}({inner if len(inner) <= _LONGEST_SUM else '...'})"

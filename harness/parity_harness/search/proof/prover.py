@@ -2,36 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from parity_harness.judge.comparison import Comparison
 from parity_harness.judge.outcome import Outcome
 from parity_harness.model.case import Case
-from parity_harness.model.interface import BATCH, Interface
-from parity_harness.model.request import Names
 from parity_harness.model.proof import Difference, Proof
+from parity_harness.model.request import Names
 from parity_harness.search.proof import terms
-from parity_harness.search.proof.decider.cases import Decider, Region, TooMuchWork
+from parity_harness.search.proof.decider.cases import Decider, TooMuchWork
 from parity_harness.search.proof.decider.sums import Sums
-from parity_harness.search.proof.decider.witness import witness
 from parity_harness.search.proof.differences import Describer
 from parity_harness.search.proof.evaluation import all_alike
-from parity_harness.search.proof.formulas import INCOMING, Formula, Shape, Undecidable, Variant
+from parity_harness.search.proof.formulas import Formula, Shape, Undecidable, Variant
 from parity_harness.search.proof.goals import (
     Formulas,
     Goal,
     holds_token_by_token,
-    is_on_a_threshold,
+    thresholds,
     under_each_mask,
     written_out,
 )
 from parity_harness.search.proof.refuter import Refuted, Refuter
-from parity_harness.search.proof.terms import NIL, Term
+from parity_harness.search.proof.terms import Term
 from parity_harness.search.proof.tracing import TracedSide, trace_both
 from parity_harness.search.proof.variants import Variants
-from parity_harness.sides.forked import ForkedSide
 from parity_harness.trainers.mapping import Pairing
 
 # All limits count work and not time, so that a busy machine gives the same verdict.
@@ -77,8 +75,9 @@ class Prover:
         self._decider = Decider(_STEPS)
         self._sums = Sums(self._decider)
         self._refuter = Refuter(comparison, self._decider, fails)
-        self._ties: dict[object, Difference | None] = {}
-        self._raises: dict[tuple[Term, str], Case | None] = {}
+        # The thresholds on which the gradients may differ, and the formulas of the first that do.
+        self._thresholds: set[object] = set()
+        self._ties: list[Difference] = []
 
     def decide(self) -> tuple[Proof, Outcome | None]:
         """Return what could be shown, and the case that fails if there is one."""
@@ -90,12 +89,12 @@ class Prover:
             proof = Proof("undecided", str(error))
         except RecursionError:
             proof = Proof("undecided", "the formulas are too large")
-        return replace(proof, ties=tuple(filter(None, self._ties.values()))), None
+        return replace(proof, ties=tuple(self._ties)), None
 
     def difference(self, case: Case) -> Difference | None:
         """Return the formula of the difference on a case that fails, if both sides can be traced."""
         variant, shape = Variants(self._pairing, self._dtypes).of(case), self.interface.shape(case)
-        describer = Describer(self.interface, Decider(_STEPS_FOR_A_FORMULA))
+        describer = self._describer()
         is_short = shape in _SHAPES[len(shape)]
         for traced_at in (None, shape) if is_short else (None,) if self.interface.tokens(case) else ():
             with suppress(Undecidable, RecursionError):
@@ -120,9 +119,11 @@ class Prover:
             if item := settled[formulas]:
                 unsettled.append(replace(item, variant=variant))
         if not is_whole:
-            return Proof("undecided", f"there are {variants.count:,} kinds of call to trace. Fix some options with --set")
+            return Proof(
+                "undecided", f"there are {variants.count:,} kinds of call to trace. Fix some options with --set"
+            )
         proof = self._for_a_few_tokens(unsettled) if unsettled else Proof("proved")
-        if self._ties and proof.status != "undecided":
+        if self._thresholds and proof.status != "undecided":
             extent = "for every length" if proof.status == "proved" else f"up to {proof.bound}"
             return Proof("undecided", f"they are equal {extent}, but for the gradient exactly on a threshold")
         return proof
@@ -136,9 +137,12 @@ class Prover:
             if found is not True:
                 self._unless_undecidable(self._refuter.attempt, goal, variant, None)
                 reason = reason or found or "the two sums could not be matched token by token"
-            if goal.is_gradient and (self._ties or found is not True):
+            if goal.is_gradient and (self._thresholds or found is not True):
                 self._unless_undecidable(self._refuter.attempt_on_policy, goal, variant, None)
-        is_traced = [not doubt and _is_known(side) for doubt, side in zip(doubts, (formulas.reference, formulas.candidate), strict=True)]
+        is_traced = [
+            not doubt and _is_known(side)
+            for doubt, side in zip(doubts, (formulas.reference, formulas.candidate), strict=True)
+        ]
         return _Open(variant, formulas, reason, (is_traced[0], is_traced[1])) if reason else None
 
     def _for_a_few_tokens(self, unsettled: Sequence[_Open]) -> Proof:
@@ -170,8 +174,12 @@ class Prover:
 
     def _at_shape(self, item: _Open, shape: Shape) -> Formulas:
         found = []
-        for side, formula, is_traced in zip(self._sides, (item.formulas.reference, item.formulas.candidate), item.traced, strict=True):
-            found.append(written_out(formula, self.interface, shape) if is_traced else side.formula(item.variant, shape))
+        for side, formula, is_traced in zip(
+            self._sides, (item.formulas.reference, item.formulas.candidate), item.traced, strict=True
+        ):
+            found.append(
+                written_out(formula, self.interface, shape) if is_traced else side.formula(item.variant, shape)
+            )
             self._decider.spend(0 if is_traced else _STEPS_FOR_A_RUN * found[-1].runs)
         return Formulas(*found)
 
@@ -187,39 +195,33 @@ class Prover:
                 if found is not True:
                     self._unless_undecidable(self._refuter.attempt, goal, variant, shape, masks)
                     reason = reason or found or _UNCONFIRMED
-                if goal.is_gradient and (self._ties or found is not True):
+                if goal.is_gradient and (self._thresholds or found is not True):
                     self._unless_undecidable(self._refuter.attempt_on_policy, goal, variant, shape, masks)
         return reason
 
     def _is_equal(self, goal: Goal, condition: Term) -> bool:
         """Tell whether a goal never holds, but for a gradient on a threshold, of which it takes note."""
         for region in self._decider.regions(condition):
-            if not (goal.is_gradient and is_on_a_threshold(region, self.interface) and self._is_tie(goal, region)):
+            on = thresholds(region, self.interface)
+            if not (goal.is_gradient and on):
                 return False
+            if on not in self._thresholds and not self._ties:
+                with suppress(Undecidable):
+                    self._ties += itertools.islice(self._describer().ties(goal), _TIES_SHOWN)
+            self._thresholds.add(on)
         return True
 
-    def _is_tie(self, goal: Goal, region: Region) -> bool:
-        threshold = frozenset(whole for whole, signs in region.conditions.items() if signs == NIL and whole.term.op != "variable")
-        if threshold not in self._ties:
-            self._ties[threshold] = None
-            if sum(map(bool, self._ties.values())) < _TIES_SHOWN and witness(region.conditions, {}) is not None:
-                self._ties[threshold] = self._described(goal, region)
-        return True
-
-    def _described(self, goal: Goal, region: Region) -> Difference | None:
-        with suppress(Undecidable):
-            describer = Describer(self.interface, Decider(_STEPS_FOR_A_FORMULA))
-            domain, theirs, ours = self._sums.related(goal.domain, goal.theirs, goal.ours)
-            plain = Goal(goal.part, theirs, ours, domain).changed({terms.variable(INCOMING): terms.ONE})
-            found = describer.within(Region(region.conditions), plain)
-            return None if found in self._ties.values() else found
-        return None
+    def _describer(self) -> Describer:
+        return Describer(self.interface, Decider(_STEPS_FOR_A_FORMULA))
 
     def _doubts(self, formulas: Formulas, variant: Variant, shape: Shape | None) -> list[str | None]:
         """Return, for each side, why its formula may not be the whole truth."""
         found: list[str | None] = [None, None]
         for is_ours, doubt, condition in formulas.doubts():
-            if not found[is_ours] and self._unless_undecidable(self._decider.is_never, self._sums.goal(condition)) is not True:
+            if (
+                not found[is_ours]
+                and self._unless_undecidable(self._decider.is_never, self._sums.goal(condition)) is not True
+            ):
                 found[is_ours] = _about(self._names[is_ours], doubt)
         for path in (path for path in formulas.reference.paths if path.raises and not found[0]):
             if self._unless_undecidable(self._really_raises, path.condition, variant, shape) is not True:

@@ -16,7 +16,7 @@ from parity_harness.search.proof.decider.witness import witness
 from parity_harness.search.proof.evaluation import all_alike, at_shape, substituted
 from parity_harness.search.proof.examples import case_from, usual_values
 from parity_harness.search.proof.formulas import TOTALS, Shape, Variant, input_variable, option_variable
-from parity_harness.search.proof.goals import Goal, is_on_a_threshold
+from parity_harness.search.proof.goals import Goal, thresholds
 from parity_harness.search.proof.operators import at_least, at_most, equal
 from parity_harness.search.proof.terms import ONE, Term, every
 
@@ -47,10 +47,12 @@ class Refuter:
         """Raise `Refuted` if a real run shows the difference. With no shape, try batches whose tokens are all alike."""
         condition = self._possible(goal.condition, variant, shape, masks or {})
         for region in self._regions(condition, variant):
-            if not (goal.is_gradient and is_on_a_threshold(region, self.interface)):
+            if not (goal.is_gradient and thresholds(region, self.interface)):
                 self._run(self.case_in(region, variant, shape, masks))
 
-    def attempt_on_policy(self, goal: Goal, variant: Variant, shape: Shape | None, masks: dict[Term, Term] | None = None) -> None:
+    def attempt_on_policy(
+        self, goal: Goal, variant: Variant, shape: Shape | None, masks: dict[Term, Term] | None = None
+    ) -> None:
         """A threshold on which the on-policy point lies is met in every step."""
         if self.interface.ratio is None:
             return
@@ -62,7 +64,9 @@ class Refuter:
             if case := self.case_in(region, variant, shape, masks):
                 self._run(case.with_array(new, case.arrays[old].copy()))
 
-    def case_in(self, region: Region, variant: Variant, shape: Shape | None, masks: dict[Term, Term] | None = None) -> Case | None:
+    def case_in(
+        self, region: Region, variant: Variant, shape: Shape | None, masks: dict[Term, Term] | None = None
+    ) -> Case | None:
         self.decider.spend(_TRY_STEPS)
         found = witness(region.conditions, usual_values(variant, self.interface))
         if found is None:

@@ -32,7 +32,11 @@ class Variants:
         self._options = {option.name: option for option in interface.options}
         optional = [item.name for item in interface.fields if item.optional]
         absent = [frozenset(names) for n in range(len(optional) + 1) for names in itertools.combinations(optional, n)]
-        self._calls = [sorted(dtypes, key=lambda dtype: dtype != "float64"), absent, [False, True][: 1 + bool(interface.totals)]]
+        self._calls = [
+            sorted(dtypes, key=lambda dtype: dtype != "float64"),
+            absent,
+            [False, True][: 1 + bool(interface.totals)],
+        ]
         self._ways = {name: self._ways_of(option, hidden_defaults) for name, option in self._options.items()}
         self._ways |= {name: list(values) for name, values in pairing.fixed.items()}
 
@@ -52,7 +56,9 @@ class Variants:
         rng = generator("variants")
         dtypes, *others = self._calls
         return [
-            self._variant([dtypes[0], *(pick(rng, ways) for ways in others)], [pick(rng, w) for w in self._ways.values()])
+            self._variant(
+                [dtypes[0], *(pick(rng, ways) for ways in others)], [pick(rng, w) for w in self._ways.values()]
+            )
             for _ in range(count)
         ]
 
@@ -84,7 +90,9 @@ class Variants:
     def _defaults(self, name: str) -> Iterator[Any]:
         for binding in (self._pairing.reference, self._pairing.candidate):
             defaults: Mapping[str, Any] = {**binding.own.defaults, **binding.fallbacks}
-            yield from (defaults.get(own, _Given.NOT_AT_ALL) for own, shared in binding.options.items() if shared == name)
+            yield from (
+                defaults.get(own, _Given.NOT_AT_ALL) for own, shared in binding.options.items() if shared == name
+            )
 
 
 def _is_among(default: Any, ways: list[Any], option: Option) -> bool:

@@ -87,7 +87,12 @@ def _facts_of(atom: Term) -> Expression:
     value, facts = unknown(atom), []
     if atom.op == "variable":
         bounds = atom.detail
-        tests = ((bounds.ge, value.__ge__), (bounds.gt, value.__gt__), (bounds.le, value.__le__), (bounds.lt, value.__lt__))
+        tests = (
+            (bounds.ge, value.__ge__),
+            (bounds.gt, value.__gt__),
+            (bounds.le, value.__le__),
+            (bounds.lt, value.__lt__),
+        )
         facts += [test(rational(bound)) for bound, test in tests if bound is not None and math.isfinite(bound)]
     if atom.is_count:
         facts.append(z3.Or(value == 0, value == 1 if atom.is_truth else value >= 1))

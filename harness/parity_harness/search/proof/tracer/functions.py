@@ -65,7 +65,9 @@ class Functions(TorchFunctionMode):
         is_torchs = caller.f_globals.get("__name__", "").startswith("torch.")
         if name in ("shape", "size", "numel", "nelement", "__len__"):
             return self._sizes(name, func(*args, **kwargs), args[0], caller)
-        if name in ("item", "tolist", "__bool__", "__float__", "__int__", "__index__") and isinstance(args[0], Symbolic):
+        if name in ("item", "tolist", "__bool__", "__float__", "__int__", "__index__") and isinstance(
+            args[0], Symbolic
+        ):
             return self._read(name, args[0])
         if name in ("__repr__", "__format__"):
             run.suspect("it turns a tensor into text")

@@ -77,7 +77,9 @@ def _along(operation: Operation) -> Any:
     """Slice or split along a dimension, whose size must be fixed."""
     shape = operation.argument("input_sizes") or operation.args[0].shape
     dim, end = operation.argument("dim"), operation.argument("end")
-    is_whole = operation.argument("step") == 1 and not operation.argument("start") and (end is None or end > _TO_THE_END)
+    is_whole = (
+        operation.argument("step") == 1 and not operation.argument("start") and (end is None or end > _TO_THE_END)
+    )
     if not is_whole and end != 0 and operation.run.axes.get(shape[dim]):
         operation.run.escape(_BY_POSITION)
     return _moved(operation)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -41,7 +41,7 @@ _FOR_A_MESSAGE = ("it turns a", "it uses type()")
 Branches = tuple[tuple[Term, bool], ...]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tracer:
     """`root` is the object that the runner calls, and `files` hold its code."""
 
@@ -49,9 +49,14 @@ class Tracer:
     root: Any
     files: Collection[str]
     _confirmed: set[Formula] = field(default_factory=set)
+    _kept: str | None = None
 
     def formula(self, variant: Variant, shape: Shape | None = None) -> Formula:
-        """Trace at one shape, or with none, for every length."""
+        """Trace at one shape, or with none, for every length. What one call keeps casts doubt on all that follow."""
+        found = self._twice(variant, shape)
+        return found.doubted(self._kept) if self._kept else found
+
+    def _twice(self, variant: Variant, shape: Shape | None) -> Formula:
         first = self._explore(variant, shape, salt=0)
         if first in self._confirmed or all(path.doubt for path in first.paths):
             return first
@@ -73,6 +78,7 @@ class Tracer:
             watch = Watch(run, self.root)
             ending = self._ending(run, watch, variant, shape or axes.shape)
             takes_any_keyword |= watch.takes_any_keyword
+            self._kept = self._kept or watch.kept
             taken = tuple(run.branches.items())
             endings[taken] = ending
             waiting += [(*taken[:place], (taken[place][0], False)) for place in range(len(start), len(taken))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import re
 import sys
 from collections import deque
@@ -109,7 +110,7 @@ class Snapshot:
         elif isinstance(value, property):
             yield value.fget
         elif hasattr(kind, "cache_info"):
-            yield from (value.cache_info().currsize, value.__wrapped__)
+            yield from gc.get_referents(value)  # an `lru_cache`, which shows its results in no other way
         if self._is_own(kind.__module__) or isinstance(value, Config | SimpleNamespace | torch.nn.Module):
             yield getattr(value, "__dict__", None)
             slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]

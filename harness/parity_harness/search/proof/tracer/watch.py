@@ -39,7 +39,9 @@ class Watch:
     def __init__(self, run: Run, root: Any) -> None:
         self.run = run
         self.takes_any_keyword = False
+        # Doubts about an error that the call caught, and about what it left changed.
         self.caught: str | None = None
+        self.kept: str | None = None
         self._risks: dict[CodeType, dict[int, str]] = {}
         self._globals: dict[tuple[int, str], tuple[Namespace, Snapshot]] = {}
         self._objects: list[tuple[Any, Snapshot]] = []
@@ -58,9 +60,9 @@ class Watch:
             del namespace[name]
         for (_, name), (namespace, before) in self._globals.items():
             if before != self._snapshot(namespace.get(name, _MISSING)):
-                self.run.suspect(f"it keeps something in {name} from one call to the next")
+                self.kept = f"it keeps something in {name} from one call to the next"
         if any(before != self._snapshot(value) for value, before in self._objects):
-            self.run.suspect("it keeps something from one call to the next")
+            self.kept = self.kept or "it keeps something from one call to the next"
 
     def sees_lengths(self, frame: FrameType) -> bool:
         return not frame.f_globals.get("__name__", "").startswith(("torch.", f"{__package__}.paths"))
@@ -124,13 +126,16 @@ class Watch:
         return risks
 
     def _risk(self, opname: str, value: Any, namespace: Namespace) -> str | None:
-        if opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            return f"it keeps something in {value} from one call to the next"
+        if opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):  # it may not exist yet
+            self._globals.setdefault((id(namespace), value), (namespace, self._snapshot(_MISSING)))
+            return None
         if opname == "LOAD_CONST":
             return "it names a device" if _names_a_device(value) else None
         outside = None
         if opname == "IMPORT_NAME":
-            is_own = any(value.partition(".")[0] in other["__name__"].split(".") for other in _namespaces(self.run.files))
+            is_own = any(
+                value.partition(".")[0] in other["__name__"].split(".") for other in _namespaces(self.run.files)
+            )
             is_trainers = value.partition(".")[0] in (project.package for project in PROJECTS.values())
             outside = None if is_own or is_trainers or is_pure(value) or not value else value
         elif opname == "LOAD_GLOBAL":
