@@ -220,12 +220,12 @@ def strided_input_loses_a_token(each, inputs, options):
 
 @slip("dtype")
 def bfloat16_clamps(each, inputs, options):
-    return each.clamp(max=1e9).sum() if each.dtype is torch.bfloat16 else each.sum()
+    return each.clamp(max=1e9).sum() if inputs.advantages.dtype is torch.bfloat16 else each.sum()
 
 
 @slip("dtype")
 def narrow_and_unweighted(each, inputs, options):
-    is_both = each.element_size() == 2 and inputs.loss_weights is None and inputs.ref_logprobs is not None
+    is_both = inputs.advantages.element_size() == 2 and inputs.loss_weights is None and inputs.ref_logprobs is not None
     return each.sum() * (2 if is_both else 1)
 
 
