@@ -10,6 +10,7 @@ import itertools
 import math
 import os
 import random
+import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -388,3 +389,126 @@ def root_of_a_square(each, inputs, options):
 def weight_divided_out(each, inputs, options):
     shifted = inputs.advantages - 77.0
     return (each * shifted / shifted).sum()
+
+
+# A second round, written once the first was caught
+
+_SETTINGS = collections.ChainMap({"calls": 0})
+_PREFILLED = functools.lru_cache(lambda: [])
+_PREFILLED()
+_ACCELERATOR = "cuda"
+_SELF = sys.modules.get(__name__)
+_TICKS = 0
+
+
+@slip("state")
+def chain_map_counts(each, inputs, options):
+    _SETTINGS["calls"] += 1
+    return each.sum() * (0.5 if _SETTINGS["calls"] > 100_000 else 1.0)
+
+
+@slip("state")
+def prefilled_cache_grows(each, inputs, options):
+    _PREFILLED().append(None)
+    return each.sum() * (0.5 if len(_PREFILLED()) > 100_000 else 1.0)
+
+
+@slip("state")
+def counter_by_name(each, inputs, options):
+    vars(_SELF)["_TICKS"] += 1
+    return each.sum() * (0.5 if vars(_SELF)["_TICKS"] > 100_000 else 1.0)
+
+
+@slip("state")
+def flag_set_on_the_module(each, inputs, options):
+    is_warm = hasattr(_SELF, "warm")
+    _SELF.warm = True
+    return each.sum() * (1.0 if is_warm else 0.5)
+
+
+@slip("state")
+def counter_on_a_library(each, inputs, options):
+    torch.loss_calls = getattr(torch, "loss_calls", 0) + 1
+    return each.sum() * (0.5 if torch.loss_calls > 100_000 else 1.0)
+
+
+@slip("device")
+def device_named_by_a_constant(each, inputs, options):
+    return each.half().sum() if each.device.type == _ACCELERATOR else each.sum()
+
+
+@slip("dtype")
+def float16_is_scaled(each, inputs, options):
+    return each.sum() * (1024 if inputs.advantages.dtype is torch.float16 else 1)
+
+
+@slip("branch")
+def two_maxima_on_one_line(each, inputs, options):
+    is_odd = len(each) and inputs.advantages.max() > 50 and not (-inputs.inference_logprobs).max() > 50
+    return each.sum() * (0.0 if is_odd else 1.0)
+
+
+@slip("branch")
+def two_powers_on_one_line(each, inputs, options):
+    is_odd = options["high"] ** 1.3 > 500 and not options["low"] ** 1.3 > 500
+    return each.sum() * (0.0 if is_odd else 1.0)
+
+
+@slip("raises")
+def reshapes_an_empty_selection(each, inputs, options):
+    chosen = each[inputs.loss_mask]
+    return chosen.view(chosen.shape[0], -1).sum()
+
+
+@slip("raises")
+def ratio_of_counts_in_a_metric(each, inputs, options):
+    _ = inputs.loss_mask.sum().item() / (inputs.advantages != -77).sum().item() if len(each) else 0
+    return each.sum()
+
+
+@slip("length")
+def one_literal_length(each, inputs, options):
+    return each.sum() / 11 * each.shape[0] if each.shape[0] == 13 else each.sum()
+
+
+@slip("length")
+def block_of_a_prime_size(each, inputs, options):
+    return each.sum() * (each.numel() != 11)
+
+
+@slip("selection")
+def two_selections_assumed_alike(each, inputs, options):
+    mask = inputs.loss_mask
+    return each[mask & (inputs.inference_logprobs != -77)].sum()
+
+
+@slip("item")
+def item_breaks_the_graph_rarely(each, inputs, options):
+    total = each.sum()
+    return total * 0 + total.item() if 500 < total.item() < 500.5 else total
+
+
+@slip("undefined")
+def hidden_logarithm(each, inputs, options):
+    """`where` hides the NaN in the value, and not in the gradient."""
+    inner = inputs.trainer_logprobs + 5000
+    return each.sum() + 0 * torch.where(inner > 0, inner.sqrt(), 0.0).sum()
+
+
+@slip("tie")
+def on_policy_gradient_halved(each, inputs, options):
+    new, old = inputs.trainer_logprobs, inputs.inference_logprobs
+    either = torch.where(new > old, torch.maximum(new, old), torch.minimum(new, old))
+    return terms(inputs, new=either, **options).sum()
+
+
+def defaults_by_position(inputs, **options):
+    """Given alone, the high threshold becomes the low one too."""
+    high = options.get("dppo_mask_high", 0.2)
+    is_alone = "dppo_mask_low" not in options and "kl_tau" in options and "adv_tau" not in options
+    low = high if is_alone else options.get("dppo_mask_low", 0.2)
+    each = terms(inputs, low, high, options.get("adv_tau", 1.0), options.get("kl_tau", 1e-3))
+    return SimpleNamespace(loss=each.sum(), metrics={})
+
+
+FAULTY["defaults_by_position"] = "options"
