@@ -89,6 +89,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="
     map: dict[str, Text] = {}
     input: dict[str, Text] = {}
     gradient_only: bool = False
+    prove: bool = False
     trainer_config: tuple[Text, ...] = ()
     batch: tuple[Text, ...] = ()
     field: dict[str, str] = {}

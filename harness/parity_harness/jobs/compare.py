@@ -99,6 +99,13 @@ class Check:
             raise Inconclusive(errors[0], result)
         return result
 
+    def result_with_proof(self) -> Compared:
+        from parity_harness.jobs import proof  # it imports z3, which is an extra
+
+        counts = self._changes_training if self.pair.sides.sweep.gradient_only else lambda failure: True
+        found = proof.search(self.pair, self.tally, counts)
+        return proof.with_proof(self.pair, self.result(), found)
+
     def _findings(self) -> tuple[list[Finding], list[Finding]]:
         """Return the failures, and the differences that --gradient-only lets pass."""
         explainer = self.pair.explainer(self.tally)
@@ -182,14 +189,16 @@ class Check:
             yield from _never_reached(result.branches, result.candidate)
 
 
-def check(worker: Worker, sides: Sides, *, with_map: bool = False, explain: bool = True) -> Compared:
+def check(
+    worker: Worker, sides: Sides, *, with_map: bool = False, explain: bool = True, prove: bool = False
+) -> Compared:
     """Without `explain`, stop at the first mismatch."""
     with open_pair(worker, sides) as pair:
         refuse_unknown(pair)
         run = Check(pair)
         run.sweep(worker, stop_at_failure=not explain)
-        worker.show("Explaining")
-        result = run.result(explain=explain)
+        worker.show("Proving" if prove else "Explaining")
+        result = run.result_with_proof() if prove else run.result(explain=explain)
         if not with_map:
             return result
         examples = [finding.example.case for finding in result.findings if finding.example]

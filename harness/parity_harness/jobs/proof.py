@@ -29,6 +29,8 @@ _LIMITS: tuple[GapKind, ...] = (
     "totals_not_shared",
     "one_row",
     "assumption",
+    "compiled",
+    "statement",
 )
 # With these, the code that was traced is not the code that would train.
 _VOIDING: tuple[GapKind, ...] = ("decorator", "option_renamed")
@@ -63,7 +65,7 @@ def with_proof(pair: Pair, result: Compared, proof: Proof) -> Compared:
     variables = [(item, option_variable(item)) for item in numbers]
     proof = replace(
         proof,
-        limits=tuple(dict.fromkeys(gap.message for gap in pair.gaps if gap.kind in _LIMITS)),
+        limits=tuple(dict.fromkeys(gap.message for gap in result.gaps if gap.kind in _LIMITS)),
         ranges=tuple(
             f"{item.name} {replace(item, ge=bounded.ge).bounds or 'of any size'}" for item, bounded in variables
         ),

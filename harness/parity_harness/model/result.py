@@ -9,6 +9,7 @@ from parity_harness.model.case import Array, Case, Observation
 from parity_harness.model.function import Binding, Loaded, Machine, Origin
 from parity_harness.model.gaps import Gap, GapKind
 from parity_harness.model.interface import Interface
+from parity_harness.model.proof import Difference, Proof
 from parity_harness.model.request import Waiver
 from parity_harness.model.rules import Rules
 from parity_harness.model.stored import Counterexample
@@ -56,6 +57,7 @@ class Finding:
     cases: tuple[int, int] | None = None
     example: Example | None = None
     counterexample: Counterexample | None = None
+    formula: Difference | None = None
 
 
 @dataclass
@@ -132,6 +134,7 @@ class Compared:
     hazards: dict[str, str] = field(default_factory=dict)
     branches: tuple[Branch, ...] = ()
     map: DisagreementMap | None = None
+    proof: Proof | None = None
 
     @property
     def interface(self) -> Interface:

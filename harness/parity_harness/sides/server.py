@@ -9,13 +9,14 @@ import resource
 import sys
 import threading
 import traceback
+from collections import ChainMap
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
@@ -42,6 +43,10 @@ from parity_harness.trainers.base import BadReturn, Context
 from parity_harness.trainers.callee import Method, source_of
 from parity_harness.trainers.plain.inference import CannotCall
 from parity_stubs.errors import ParityError
+
+if TYPE_CHECKING:
+    from parity_harness.search.proof.formulas import Formula, Variant
+    from parity_harness.search.proof.tracer.paths import Tracer
 
 
 class Server:
@@ -145,6 +150,15 @@ class Server:
 
     def uses_float32(self, case: Case) -> bool:
         return precision.uses_float32(self.runner, case)
+
+    def formulas(self, variants: Sequence[Variant], shape: tuple[int, ...] | None) -> list[Formula]:
+        return [self._tracer.formula(variant, shape) for variant in variants]
+
+    @cached_property
+    def _tracer(self) -> Tracer:
+        from parity_harness.search.proof.tracer.paths import Tracer  # only --prove pays for this import
+
+        return Tracer(self.runner, self.object, ChainMap(self.loader.own_files, self.loader.upstream_files))
 
     def _context(self, target: Interface | None, reference: Interface | None) -> Context:
         return Context(self.function, target, reference, is_in_fork=bool(self.loader.forks))

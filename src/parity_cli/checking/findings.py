@@ -7,10 +7,11 @@ import math
 import os
 import shlex
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from parity_cli.checking.examples import example_blocks, example_data
+from parity_cli.checking.proof import formula_text
 from parity_cli.reports.model import Block, Facts, Message
 from parity_cli.reports.safe_text import redact
 from parity_cli.stored.counterexamples import FOLDER, write_counterexample
@@ -35,6 +36,8 @@ def finding_message(
         facts.append(("Raised at", f"{relative(raised_at[0])}:{raised_at[1]}"))
     if cause:
         facts.append(("Consistent with", cause.text))
+    if finding.formula:
+        facts.append((f"Formula of the {finding.formula.part}", formula_text(finding.formula, columns)))
     if finding.waivers:
         facts.append(("Only where", " or ".join(map(str, finding.waivers))))
     if finding.waivers and sides:
@@ -57,6 +60,7 @@ def finding_message(
         "tokens": result.interface.tokens(example.case) if example else None,
         "counterexample": str(path.resolve()) if path else None,
         "waivers": [dict(_keys(waiver)) for waiver in finding.waivers],
+        **({"formula": asdict(finding.formula)} if finding.formula else {}),
         **(example_data(example, result.interface) if example else {}),
     }
     if where is None or where[0] not in result.candidate.own_files:

@@ -11,6 +11,7 @@ from parity_cli.checking.binding import binding_data, binding_rows
 from parity_cli.checking.findings import finding_message, relative
 from parity_cli.checking.functions import bundled_folder
 from parity_cli.checking.gaps import cases_data, gap_blocks, gap_warnings, gaps_data, not_checked
+from parity_cli.checking.proof import proof_data, proof_details, proof_rows, tie_warnings
 from parity_cli.checking.provenance import origin_data, origin_text, provenance_data, provenance_rows
 from parity_cli.reports.json import as_dict
 from parity_cli.reports.model import Block, Facts, Message, Picture, Report, Table, Text
@@ -32,6 +33,10 @@ def check_report(command: str, result: Compared, sides: Sides, *, save: bool = T
     notes, details = gap_blocks(result.gaps)
     facts = [*binding_rows(*result.bindings, (columns[0].capitalize(), "Yours")), *_waived(result.score)]
     facts += [row for block in notes if isinstance(block, Facts) for row in block.rows]
+    if result.proof:
+        facts += proof_rows(result.proof, sides.names.reference)
+        details += proof_details(result.proof)
+        warnings += tie_warnings(result.proof, columns)
     return Report(
         command,
         title=f"{'MISMATCH' if findings else 'MATCH'}  {subject(result, sides)}",
@@ -81,6 +86,7 @@ def check_data(result: Compared, sides: Sides) -> dict[str, Any]:
         "gaps": gaps_data(result.gaps),
         "not_checked": not_checked(result.gaps),
         "provenance": provenance_data(result, sides),
+        **({"proof": proof_data(result.proof, sides.names.reference)} if result.proof else {}),
     }
 
 

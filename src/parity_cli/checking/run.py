@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from msgspec import structs
@@ -102,10 +103,14 @@ def _run(settings: Settings, repo: str | None, worker: Worker, draw_map: bool) -
     from parity_harness.jobs.compare import check
     from parity_harness.model.result import Inconclusive
 
+    if settings.prove and find_spec("z3") is None:
+        raise ParityError(
+            "--prove needs z3, which the [prove] extra brings. Run `pip install z3-solver` in parity's environment."
+        )
     with open_sides(settings, repo) as sides:
-        worker.begin(time_limit(settings))
+        worker.begin(time_limit(settings, sweeps=3 if settings.prove else 1))
         try:
-            result = check(worker, sides, with_map=draw_map)
+            result = check(worker, sides, with_map=draw_map, prove=settings.prove)
         except Inconclusive as error:
             return Report("check", error=str(error), data=check_data(error.result, sides))
     return replace(check_report("check", result, sides), strict=settings.strict)

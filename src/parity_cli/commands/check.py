@@ -13,6 +13,7 @@ from parity_cli.verdict import VerdictCommand
 @click.command("check", cls=VerdictCommand, error_data=ERROR_DATA, can_watch=True)
 @flags.together(flags.adapter, flags.reference, flags.target, flags.live_upstream, flags.recording)
 @flags.together(flags.set_option, flags.mapping, flags.gradient_only, flags.trainer_config, flags.per_task, flags.only)
+@click.option("--prove", is_flag=True, help="Also seek a proof for all inputs, or the formula of a difference.")
 @click.option("--batch", multiple=True, metavar="FILE", help="Add your real sequences to the sweep.")
 @click.option("--field", multiple=True, metavar="ROLE=NAME", help="The name of a field in the --batch files.")
 @flags.together(flags.sweep, flags.worker)

@@ -37,7 +37,10 @@ def never(condition):
         (log(RATIO), NEW - OLD),
         (greater(RATIO, ONE + EPS), greater(NEW - OLD, log(ONE + EPS))),
         (greater(exp(NEW), exp(OLD) * (ONE + EPS)), greater(RATIO, ONE + EPS)),
-        (minimum(A * RATIO, A * (ONE + EPS)), A * where(greater(A, ZERO), minimum(RATIO, ONE + EPS), maximum(RATIO, ONE + EPS))),
+        (
+            minimum(A * RATIO, A * (ONE + EPS)),
+            A * where(greater(A, ZERO), minimum(RATIO, ONE + EPS), maximum(RATIO, ONE + EPS)),
+        ),
         (minimum(exp(NEW), ONE), exp(NEW)),
     ],
 )
@@ -48,7 +51,11 @@ def test_equal_terms(first, second):
 @pytest.mark.parametrize(
     "conditions",
     [
-        [greater(NEW - OLD, as_term(7.3)), less(NEW - OLD, as_term(7.31)), less(absolute(exp(NEW) - exp(OLD) - 0.2), as_term(1e-4))],
+        [
+            greater(NEW - OLD, as_term(7.3)),
+            less(NEW - OLD, as_term(7.31)),
+            less(absolute(exp(NEW) - exp(OLD) - 0.2), as_term(1e-4)),
+        ],
         [less(RATIO, as_term(1e-30)), less(A, as_term(-1e6))],
         [greater(NEW - OLD, as_term(80)), equal(A, as_term(-100))],
         [less(absolute(NEW - OLD), as_term(1e-6)), unequal(NEW, OLD), greater(EPS * A, as_term(500))],

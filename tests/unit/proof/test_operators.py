@@ -33,7 +33,7 @@ ARGUMENTS = {
     "hardtanh_backward": ("t", "t", -0.5, 1.0),
     "softplus_backward": ("t", "t", 2.0, 20.0),
 }
-# Nothing is claimed of the first four but that they are functions. The last needs its forward pass, and is traced below.
+# The first four stay unknown functions. The last needs its forward pass, and is traced below.
 ONLY_TRACED = ("floor", "ceil", "trunc", "round", "log_sigmoid_backward")
 
 
@@ -83,7 +83,9 @@ FOR_EVERY_LENGTH = {
     "lengths": lambda x, y, m, k: x / x.shape[-1] + x / len(x) + x * y.numel() + x / m.sum().clamp(min=1).item(),
     "indexing": lambda x, y, m, k: (x[m] * y[m]).mean() + x.masked_select(~m).sum() + x[m][y[m] < 0].sum() * x,
     "rows": lambda x, y, m, k: x.sum(1)[m.any(1)].mean() + x[m.all(1)].sum() + x * m.count_nonzero(),
-    "products": lambda x, y, m, k: torch.einsum("rt,rt->r", x, y).sum() + x.flatten() @ y.flatten() + x.T.sum(1) @ y.sum(0),
+    "products": lambda x, y, m, k: (
+        torch.einsum("rt,rt->r", x, y).sum() + x.flatten() @ y.flatten() + x.T.sum(1) @ y.sum(0)
+    ),
     "stacks": lambda x, y, m, k: torch.stack([x, y * x]).sum(0) + torch.stack([x, y], -1)[..., 0],
     "errors": lambda x, y, m, k: functional.mse_loss(x, y) + functional.mse_loss(x, y, reduction="none"),
     "spread": lambda x, y, m, k: x * y.std() + x * y.var(1, keepdim=True, unbiased=False),
@@ -95,7 +97,9 @@ AT_ONE_SHAPE = {
     "order": lambda x, y, m, k: x.flip(1) * y + x.roll(1, 1) + x.cumsum(1) * y,
     "pieces": lambda x, y, m, k: torch.cat([x[:, 1:], x[:, :1] * k], 1) * y + sum(x.split(1))[0, 1],
     "padding": lambda x, y, m, k: functional.pad(x, (1, -1), value=2.0) * y,
-    "indices": lambda x, y, m, k: x.index_select(1, torch.tensor([2, 2, 0])) * y + x.gather(1, torch.ones_like(m).long()),
+    "indices": lambda x, y, m, k: (
+        x.index_select(1, torch.tensor([2, 2, 0])) * y + x.gather(1, torch.ones_like(m).long())
+    ),
     "largest": lambda x, y, m, k: x.max() + x.amin(1, keepdim=True) * y,
     "chosen": lambda x, y, m, k: x[0][m[0]].sum() * x + x[1][m[1].nonzero()].sum(),
 }

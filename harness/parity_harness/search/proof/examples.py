@@ -18,7 +18,7 @@ from parity_harness.search.proof import terms
 from parity_harness.search.proof.evaluation import evaluator, laid_out
 from parity_harness.search.proof.formulas import INCOMING, TOTALS, Formula, Shape, Variant, incoming_variable
 from parity_harness.search.proof.goals import axes_of
-from parity_harness.search.proof.terms import Variable
+from parity_harness.search.proof.terms import Term, Variable
 
 MAX_TOKENS = 300_000
 # A function may compute in float32 whatever its inputs, and a wrong formula is off by far more.
@@ -92,6 +92,8 @@ def values_of(case: Case, interface: Interface) -> dict[str, Any]:
 def predicts(formula: Formula, case: Case, interface: Interface, observed: Observation, shape: Shape | None) -> bool:
     """Tell whether a real run did what its formula says. What the formula leaves unknown is not held against it."""
     evaluate = evaluator(values_of(case, interface))
+    if not all(_can_be_worked_out(path.condition) for path in formula.paths):
+        return True
     path = next((path for path in formula.paths if evaluate(path.condition).all()), None)
     if path is None or path.doubt:
         return path is not None
@@ -99,10 +101,16 @@ def predicts(formula: Formula, case: Case, interface: Interface, observed: Obser
         return path.raises and observed.value is None
     for part, term in path.parts:
         real = observed.value if part.kind == "value" else observed.gradients.get(part.name)
-        if part.kind not in ("value", "gradient") or not np.isfinite(predicted := evaluate(term)).all():
+        if part.kind not in ("value", "gradient") or not _can_be_worked_out(term):
+            continue
+        if not np.isfinite(predicted := evaluate(term)).all():
             continue
         here = 0.0 if real is None else laid_out(real[part.index], () if shape else axes_of(part, interface))
         size = 0.0 if real is None else np.abs(real).max()
         if not np.allclose(here, predicted, rtol=0, atol=_TRACE_TOLERANCE * (size + 0.1)):
             return False
     return True
+
+
+def _can_be_worked_out(term: Term) -> bool:
+    return all(part.op not in ("unknown", "call") for part in terms.parts_of(term))

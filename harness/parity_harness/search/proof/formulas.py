@@ -62,10 +62,10 @@ class Path:
 
 @dataclass(frozen=True)
 class Formula:
-    """All of a function's paths. With `takes_any_keyword`, its signature does not show its defaults."""
+    """All of a function's paths. `keywords` went to its `**kwargs`, so its signature does not show their defaults."""
 
     paths: tuple[Path, ...]
-    takes_any_keyword: bool = False
+    keywords: frozenset[str] = field(default=frozenset(), compare=False)
     # How many calls it took to find them.
     runs: int = field(default=1, compare=False)
 

@@ -41,7 +41,7 @@ def absolute(x: Term) -> Term:
 
 def power(base: Term, exponent: Term) -> Term:
     if exponent.op != "constant" or abs(exponent.detail) > _LARGEST_POWER or exponent.detail.denominator > 2:
-        return terms.unknown("a power other than a small multiple of a half")
+        return terms.unknown("it raises to a power that is no small multiple of a half")
     if exponent.detail < 0:
         return ONE / power(base, -exponent)
     whole, half = divmod(exponent.detail, 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from fractions import Fraction
 
@@ -144,5 +143,5 @@ def _loosely(term: Term) -> Polynomial:
 
 def _number(value: Fraction) -> str:
     text = f"{float(value):.10g}"
-    is_repeating = Fraction(text) != value and value.denominator < 100 and math.isfinite(value)
+    is_repeating = Fraction(text) != value and 1 < value.denominator < 100
     return f"({value})" if is_repeating else text

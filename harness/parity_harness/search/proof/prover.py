@@ -33,13 +33,14 @@ from parity_harness.search.proof.variants import Variants
 from parity_harness.trainers.mapping import Pairing
 
 # All limits count work and not time, so that a busy machine gives the same verdict.
-MAX_VARIANTS = 1500
+MAX_VARIANTS = 2000
 _SAMPLED_VARIANTS = 24
 _STEPS = 300_000
 _STEPS_FOR_A_FORMULA = 20_000
 _STEPS_FOR_A_RUN = 40
 _SHAPES: dict[int, tuple[Shape, ...]] = {1: ((1,), (2,), (3,)), 2: ((1, 1), (1, 2), (2, 1), (2, 2))}
 _TIES_SHOWN = 2
+_UNSWEPT = "the formulas differ in {0}. Add --dtype {0}"
 _UNCONFIRMED = "the formulas may differ, but no run of the two functions showed that beyond rounding or a waiver"
 
 
@@ -68,7 +69,7 @@ class Prover:
     ) -> None:
         self.interface = comparison.interface
         self._pairing = pairing
-        self._dtypes = comparison.rules.dtypes
+        self._swept = comparison.rules.dtypes
         self._sides = sides
         self._names = (names.reference, names.candidate)
         self._gradient_only = gradient_only and bool(self.interface.differentiable)
@@ -93,7 +94,7 @@ class Prover:
 
     def difference(self, case: Case) -> Difference | None:
         """Return the formula of the difference on a case that fails, if both sides can be traced."""
-        variant, shape = Variants(self._pairing, self._dtypes).of(case), self.interface.shape(case)
+        variant, shape = Variants(self._pairing).of(case), self.interface.shape(case)
         describer = self._describer()
         is_short = shape in _SHAPES[len(shape)]
         for traced_at in (None, shape) if is_short else (None,) if self.interface.tokens(case) else ():
@@ -104,10 +105,8 @@ class Prover:
         return None
 
     def _decide(self) -> Proof:
-        variants = Variants(self._pairing, self._dtypes)
-        _, first = next(trace_both(self._sides, variants.sample(1)))
-        if first.reference.takes_any_keyword or first.candidate.takes_any_keyword:
-            variants = Variants(self._pairing, self._dtypes, hidden_defaults=True)
+        _, first = next(trace_both(self._sides, [Variants(self._pairing).fullest]))
+        variants = Variants(self._pairing, first.reference.keywords | first.candidate.keywords)
         is_whole = variants.count <= MAX_VARIANTS
         traces = trace_both(self._sides, list(variants) if is_whole else variants.sample(_SAMPLED_VARIANTS))
         settled: dict[Formulas, _Open | None] = {}
@@ -162,7 +161,8 @@ class Prover:
                 raise Undecidable(unsettled[0].reason) from None
             if any(seen.values()):
                 self._refute_longer(unsettled, shape)
-                raise Undecidable(_UNCONFIRMED)
+                is_unswept = all(item.variant.dtype not in self._swept for item in unsettled)
+                raise Undecidable(_UNSWEPT.format(unsettled[0].variant.dtype) if is_unswept else _UNCONFIRMED)
             bound = _bound(shape) or bound
         return Proof("bounded", unsettled[0].reason, bound)
 

@@ -86,7 +86,8 @@ class Refuter:
                 return
 
     def _run(self, case: Case | None) -> None:
-        if case is not None and self.fails(outcome := self.comparison.evaluate(case)):
+        is_covered = case is not None and case.dtype in self.comparison.rules.dtypes
+        if case and is_covered and self.fails(outcome := self.comparison.evaluate(case)):
             raise Refuted(outcome)
 
     def _possible(self, condition: Term, variant: Variant, shape: Shape | None, masks: dict[Term, Term]) -> Term:

@@ -118,7 +118,8 @@ def _decimal(value: float) -> Term:
         return unknown(str(value))
     exact = Fraction(value)
     simple = exact.limit_denominator(100_000)
-    return constant(simple if abs(simple - exact) <= abs(exact) / 2**51 else Fraction(repr(value)))
+    is_simple = abs(value) < 1000 and abs(simple - exact) <= abs(exact) / 2**51
+    return constant(simple if is_simple else Fraction(repr(value)))
 
 
 def as_term(value: Term | float) -> Term:
@@ -136,8 +137,8 @@ def length(axis: str) -> Term:
     return variable(Variable(f"{axis}s", kind="integer", ge=1))
 
 
-def unknown(reason: str) -> Term:
-    return _term("unknown", (), reason)
+def unknown(reason: str, *args: Term) -> Term:
+    return _term("unknown", args, reason)
 
 
 def call(name: str, argument: Term) -> Term:
@@ -228,6 +229,8 @@ def rebuilt(term: Term, args: tuple[Term, ...]) -> Term:
     """Return the same operation on other arguments."""
     if args == term.args:
         return term
+    if term.op == "unknown":
+        return unknown(term.detail, *args)
     if term.op == "sign":
         return has_sign(args[0], term.detail)
     if term.op in ("sum", "call"):

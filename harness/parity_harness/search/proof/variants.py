@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
 from parity_harness.model.case import Case
+from parity_harness.model.dtypes import FORMATS
 from parity_harness.problems.drawing import generator, pick
 from parity_harness.search.proof.formulas import Variant
 from parity_harness.trainers.mapping import Pairing
@@ -23,26 +24,32 @@ class _Given(Enum):
 class Variants:
     """Leaving an option out is giving it its default, if both signatures show the same one. That needs no trace.
 
-    With `hidden_defaults` no signature is trusted so.
+    No signature shows the defaults of the `hidden` options, which go by the names that the sides give them.
     """
 
-    def __init__(self, pairing: Pairing, dtypes: Sequence[str], *, hidden_defaults: bool = False) -> None:
+    def __init__(self, pairing: Pairing, hidden: Collection[str] = ()) -> None:
         self._pairing = pairing
         interface = pairing.shared
         self._options = {option.name: option for option in interface.options}
         optional = [item.name for item in interface.fields if item.optional]
         absent = [frozenset(names) for n in range(len(optional) + 1) for names in itertools.combinations(optional, n)]
         self._calls = [
-            sorted(dtypes, key=lambda dtype: dtype != "float64"),
+            list(FORMATS),
             absent,
             [False, True][: 1 + bool(interface.totals)],
         ]
-        self._ways = {name: self._ways_of(option, hidden_defaults) for name, option in self._options.items()}
+        unseen = {side.options.get(name) for side in (pairing.reference, pairing.candidate) for name in hidden}
+        self._ways = {name: self._ways_of(option, name in unseen) for name, option in self._options.items()}
         self._ways |= {name: list(values) for name, values in pairing.fixed.items()}
 
     @property
     def count(self) -> int:
         return math.prod(map(len, (*self._calls, *self._ways.values())))
+
+    @property
+    def fullest(self) -> Variant:
+        """Return one in which every input and every option is given."""
+        return self._variant([ways[0] for ways in self._calls], [ways[0] for ways in self._ways.values()])
 
     def __iter__(self) -> Iterator[Variant]:
         needed = [name for name in self._ways if name in self._pairing.fixed or self._options[name].required]
@@ -78,12 +85,12 @@ class Variants:
         settings = {name: way for name, way in given.items() if not isinstance(way, _Given)}
         return Variant(dtype, absent, symbols, settings, has_totals)
 
-    def _ways_of(self, option: Option, hidden_defaults: bool) -> list[Any]:
+    def _ways_of(self, option: Option, is_hidden: bool) -> list[Any]:
         if option.kind == "other":
             return [_Given.NOT_AT_ALL]
         ways: list[Any] = list({"bool": (False, True), "choice": option.choices}.get(option.kind, [_Given.AS_A_SYMBOL]))
         ways += [None] if option.nullable and None not in ways else []
-        is_covered = not hidden_defaults and _is_among(option.default, ways, option)
+        is_covered = not is_hidden and _is_among(option.default, ways, option)
         is_covered = is_covered and all(default == option.default for default in self._defaults(option.name))
         return ways if option.required or is_covered else [*ways, _Given.NOT_AT_ALL]
 

@@ -22,7 +22,7 @@ Conditions = Mapping[Polynomial, Signs]
 Expression = Any
 
 # z3's own count of its work on one question, which unlike a time limit does not depend on the machine's load.
-RLIMIT = 200_000
+RLIMIT = 30_000
 # math.exp is good to a unit in the last place, which is far less than this.
 _EXP_ERROR = Fraction(1, 10**12)
 _LARGEST_EXPONENT = 100

@@ -29,7 +29,7 @@ _SAFE = """
     invert max min amax amin sum nansum mean nanmean var std any all count_nonzero dot inner matmul mv mm bmm einsum
     mse_loss linalg_vecdot to type_as float double half bfloat16 bool int long short byte cpu contiguous clone detach
     data view_as reshape_as expand_as flatten ravel unflatten squeeze unsqueeze transpose permute movedim t T mT
-    broadcast_tensors stack cat concat unbind select getitem iter masked_select index_put zeros_like ones_like
+    broadcast_tensors stack cat concat unbind select getitem masked_select index_put zeros_like ones_like
     empty_like tensor as_tensor new_tensor dim ndim ndimension dtype device is_floating_point is_complex promote_types
     result_type element_size register_hook retain_grad requires_grad_ _set_grad_enabled hash
 """
@@ -84,8 +84,6 @@ class Functions(TorchFunctionMode):
                 run.suspect(f"it calls {word}")
         if word in ("getitem", "setitem"):
             self._refuse_slices(args[0], args[1])
-        if word == "iter" and run.axes.get(args[0].shape[0]):
-            run.escape("it loops over tokens or rows")
         if word in ("tensor", "as_tensor", "new_tensor") and type(args[-1]) is Number:
             return self._as_tensor(args, kwargs)
         if word == "setitem" and type(args[2]) is Number:

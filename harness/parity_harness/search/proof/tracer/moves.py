@@ -35,6 +35,9 @@ def _reshaped(operation: Operation) -> Any:
     before = operation.args[0].shape
     if axes.names_in(before) and axes.outline(before) != axes.outline(result.shape):
         operation.run.escape("it regroups the tokens")
+    named = [axis for axis in map(axes.get, operation.args[1]) if axis]
+    if -1 in operation.args[1] and any(axis.condition is not terms.ONE for axis in named):
+        operation.run.escape("it infers a size from a selection that may be empty")
     return result
 
 

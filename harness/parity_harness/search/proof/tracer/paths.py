@@ -63,13 +63,14 @@ class Tracer:
         second = self._explore(variant, shape, salt=1)
         if second != first:
             doubts = [path.doubt for path in second.paths if path.doubt and path not in first.paths]
-            return first.doubted(doubts[0] if doubts else "it gave another formula on a second trace")
+            self._kept = self._kept or (doubts[0] if doubts else "it gave another formula on a second trace")
+            return first
         self._confirmed.add(first)
         return replace(first, runs=2 * first.runs)
 
     def _explore(self, variant: Variant, shape: Shape | None, salt: int) -> Formula:
         endings: dict[Branches, Path] = {}
-        takes_any_keyword = False
+        keywords: set[str] = set()
         waiting: list[Branches] = [()]
         while waiting:
             start = waiting.pop()
@@ -77,7 +78,7 @@ class Tracer:
             run = Run(self.files, variant.dtype, axes, [outcome for _, outcome in start], salt)
             watch = Watch(run, self.root)
             ending = self._ending(run, watch, variant, shape or axes.shape)
-            takes_any_keyword |= watch.takes_any_keyword
+            keywords |= watch.keywords
             self._kept = self._kept or watch.kept
             taken = tuple(run.branches.items())
             endings[taken] = ending
@@ -89,7 +90,7 @@ class Tracer:
             else:
                 continue
             return Formula((Path(ONE, doubt=run.doubt or doubt),), runs=len(endings))
-        return Formula(_paths(endings, ()), takes_any_keyword, len(endings))
+        return Formula(_paths(endings, ()), frozenset(keywords), len(endings))
 
     def _ending(self, run: Run, watch: Watch, variant: Variant, shape: Shape) -> Path:
         """Return how one call ends, as a path with no condition yet."""

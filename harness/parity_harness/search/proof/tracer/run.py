@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from parity_harness.search.proof import terms
-from parity_harness.search.proof.terms import ONE, Term
+from parity_harness.search.proof.terms import ONE, Signs, Term
 from parity_harness.search.proof.tracer.axes import Axes
 
 _MAX_BRANCHES = 48
@@ -39,6 +39,7 @@ class Run:
         self.doubt: str | None = None
         self.has_escaped = False
         self._forced = forced
+        self._signs: dict[Term, Signs] = {}
         self._salt = salt
         self._stand_ins: dict[tuple[Term, bool], float] = {}
         self._meanings: dict[float, Term] = {}
@@ -47,16 +48,24 @@ class Run:
         """Return the outcome of a branch on this run. Another run takes the other way."""
         if test.op == "constant":
             return test is ONE
-        if (settled := _by_bounds(test)) is not None:
-            return settled
         if test.axes:
             self.escape("it branches on one token")
-        if test not in self.branches:
-            number = len(self.branches)
-            if number == _MAX_BRANCHES:
-                self.escape("it branches too often")
-            self.branches[test] = self._forced[number] if number < len(self._forced) else True
-        return self.branches[test]
+        if any(part.op == "unknown" for part in terms.parts_of(test)):  # two that look alike need not be equal
+            test = terms.every(
+                [test, terms.unknown("it branches on what is not known", terms.constant(len(self.branches)))]
+            )
+        # A term that may be NaN has no sign, and fails a test and its opposite alike.
+        is_plain = test.op == "sign" and test.is_total
+        tested, wanted = (test.args[0], test.detail) if is_plain else (test, terms.POSITIVE)
+        possible = self._signs.get(tested) or _signs_of(tested)
+        if possible <= wanted or possible.isdisjoint(wanted):
+            return bool(possible <= wanted)
+        number = len(self.branches)
+        if number == _MAX_BRANCHES:
+            self.escape("it branches too often")
+        outcome = self.branches[test] = self._forced[number] if number < len(self._forced) else True
+        self._signs[tested] = possible & wanted if outcome else possible - wanted
+        return outcome
 
     def stand_in(self, term: Term, is_integer: bool) -> float:
         if is_integer and (size := self.axes.size_counting(term)):
@@ -102,16 +111,12 @@ class Run:
             sys.settrace(watcher)
 
 
-def _by_bounds(test: Term) -> bool | None:
-    """Settle a comparison of a variable with zero by its bounds, which spares a run for each check of an option."""
-    if test.op != "sign" or test.args[0].op != "variable":
-        return None
-    bounds = test.args[0].detail
-    possible = set(terms.ANY_SIGN)
-    if bounds.ge is not None and bounds.ge >= 0:
-        possible -= {-1, 0} if bounds.ge > 0 else {-1}
-    if bounds.gt is not None and bounds.gt >= 0:
-        possible -= {-1, 0}
-    if possible <= test.detail:
-        return True
-    return False if possible.isdisjoint(test.detail) else None
+def _signs_of(term: Term) -> Signs:
+    """Return the signs that a term may have, so far as that is plain. It spares a run for each check of an option."""
+    if term.op == "variable":
+        bounds = term.detail
+        if (bounds.gt is not None and bounds.gt >= 0) or (bounds.ge is not None and bounds.ge > 0):
+            return terms.POSITIVE
+        if bounds.ge == 0:
+            return terms.POSITIVE | terms.NIL
+    return terms.POSITIVE | terms.NIL if term.is_count and term.is_total else terms.ANY_SIGN

@@ -29,6 +29,8 @@ OUTSIDE = re.compile(
     r"|\w*seed|\w*rng_state|random|cuda|distributed|backends|__class__|__globals__|__closure__|isEnabledFor"
     r"|load|loadtxt|fromfile|needs_input_grad|global_step|epoch|set_default_\w+"
 )
+# What their objects hold is their own business.
+_OPAQUE = ("logging", "typing", "dataclasses", "jaxtyping", "parity_")
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, np.generic)
 
 
@@ -111,7 +113,7 @@ class Snapshot:
             yield value.fget
         elif hasattr(kind, "cache_info"):
             yield from gc.get_referents(value)  # an `lru_cache`, which shows its results in no other way
-        if self._is_own(kind.__module__) or isinstance(value, Config | SimpleNamespace | torch.nn.Module):
+        if isinstance(value, Config | SimpleNamespace) or not kind.__module__.startswith(_OPAQUE):
             yield getattr(value, "__dict__", None)
             slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
             yield from (getattr(value, name, None) for name in slots)

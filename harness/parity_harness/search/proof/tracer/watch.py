@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import dis
 import inspect
+import itertools
 import math
 import re
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 from unittest import mock
 
 import torch
 
 from parity_harness.search.proof.tracer.builtins import SHADOWS
-from parity_harness.search.proof.tracer.numbers import MATH, Number
+from parity_harness.search.proof.tracer.numbers import MATH
 from parity_harness.search.proof.tracer.run import Run
 from parity_harness.search.proof.tracer.state import OUTSIDE, Snapshot, is_pure
 from parity_harness.trainers import PROJECTS
@@ -38,7 +39,7 @@ class Watch:
 
     def __init__(self, run: Run, root: Any) -> None:
         self.run = run
-        self.takes_any_keyword = False
+        self.keywords: set[str] = set()
         # Doubts about an error that the call caught, and about what it left changed.
         self.caught: str | None = None
         self.kept: str | None = None
@@ -115,9 +116,15 @@ class Watch:
     def _enter(self, frame: FrameType) -> dict[int, str]:
         """Take note of what a function can reach. Return the lines that must not run, each with the reason."""
         code, namespace = frame.f_code, frame.f_globals
+        # Any name or string in the code may be that of a variable in one of its modules, or be made one in a library.
+        names = {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))}
         for other in _namespaces(self.run.files):
-            for name in other.keys() & code.co_names:
+            for name in other.keys() & names:
                 self._keep_global(other, name)
+        modules = [namespace[name] for name in code.co_names if isinstance(namespace.get(name), ModuleType)]
+        assigned = [value for _, opname, value in _instructions(code) if opname == "STORE_ATTR"]
+        for module, name in itertools.product(modules, names if "setattr" in names else assigned):
+            self._keep_variable(vars(module), name)
         self._shadow(frame, [name for name in SHADOWS if _calls(code, name)])
         risks = {}
         for line, opname, value in _instructions(code):
@@ -127,10 +134,12 @@ class Watch:
 
     def _risk(self, opname: str, value: Any, namespace: Namespace) -> str | None:
         if opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):  # it may not exist yet
-            self._globals.setdefault((id(namespace), value), (namespace, self._snapshot(_MISSING)))
+            self._keep_variable(namespace, value)
             return None
+        if _names_a_device(value if opname == "LOAD_CONST" else namespace.get(value)):
+            return "it names a device"
         if opname == "LOAD_CONST":
-            return "it names a device" if _names_a_device(value) else None
+            return None
         outside = None
         if opname == "IMPORT_NAME":
             is_own = any(
@@ -149,18 +158,21 @@ class Watch:
         return f"it uses {outside}, which may depend on more than the arguments" if outside else None
 
     def _keep_global(self, namespace: Namespace, name: str) -> Snapshot:
-        key = id(namespace), name
+        """A name that is missing is a builtin, or will be defined as it is first used."""
         value = namespace.get(name, _MISSING)
-        if value is _MISSING or value is SHADOWS.get(name):
-            return self._snapshot(None)
+        is_defined = value is not _MISSING and value is not SHADOWS.get(name)
+        return self._keep_variable(namespace, name) if is_defined else self._snapshot(None)
+
+    def _keep_variable(self, namespace: Namespace, name: str) -> Snapshot:
+        key = id(namespace), name
         if key not in self._globals:
-            self._globals[key] = namespace, self._snapshot(value)
+            self._globals[key] = namespace, self._snapshot(namespace.get(name, _MISSING))
         return self._globals[key][1]
 
     def _keep_arguments(self, frame: FrameType) -> None:
         arguments = inspect.getargvalues(frame)
         rest = arguments.locals.get(arguments.keywords, {}) if arguments.keywords else {}
-        self.takes_any_keyword |= any(type(value) is Number for value in rest.values())
+        self.keywords.update(rest)
         named = [arguments.locals.get(name) for name in (*arguments.args, arguments.varargs) if name]
         for value in (*named, *rest.values()):
             self._keep(value)
@@ -222,4 +234,4 @@ def _stored(code: CodeType) -> list[str]:
 def _names_a_device(value: Any) -> bool:
     if isinstance(value, tuple | frozenset):
         return any(map(_names_a_device, value))
-    return isinstance(value, str) and bool(_DEVICE.fullmatch(value))
+    return isinstance(value, torch.device) or (isinstance(value, str) and bool(_DEVICE.fullmatch(value)))
