@@ -78,13 +78,19 @@ def whitening(evidence: Evidence) -> Cause | None:
         assert white.value is not None and raw.value is not None
         active = interface.active(outcome.case)
         advantages = raw.value[0][active]
+        if advantages.size < 2:
+            return False
         expected = (advantages - advantages.mean()) / np.sqrt(advantages.var(ddof=1) + _VARIANCE_EPSILON)
         is_rest_equal = np.allclose(white.value[1:, active], raw.value[1:, active], rtol=1e-3, atol=1e-6)
         return bool(is_rest_equal and np.allclose(white.value[0][active], expected, atol=0.02))
 
     # Rewards that are equal, or nearly, leave only rounding to whiten.
     failing = [item for item in evidence.failing if item is evidence.smallest or "equal" not in item.case.regime]
-    if len(failing) < 2:
+    smallest = evidence.smallest
+    are_both_white = all(
+        is_whitened(smallest, side, side) for side in (smallest.observed, smallest.expectation.observation)
+    )
+    if len(failing) < 2 or are_both_white:
         return None
     if all(is_whitened(item, item.expectation.observation, item.observed) for item in failing):
         return Cause("whitening", f"advantages that are not whitened over the batch, as {names.reference}'s are")
