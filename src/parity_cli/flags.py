@@ -89,7 +89,8 @@ def options(values: Sequence[str]) -> dict[str, Any]:
 
 def option_value(text: str) -> Any:
     """Read a value as a number, as TOML would, as a list of numbers, or else as the string that was typed."""
-    if re.fullmatch(r"[-+.\deE]+(\s*,\s*[-+.\deE]+)+", text):
+    is_decimal_comma = re.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?", text)
+    if re.fullmatch(r"[-+.\deE]+(\s*,\s*[-+.\deE]+)+", text) and not is_decimal_comma:
         return [option_value(part.strip()) for part in text.split(",")]
     for parse in (int, float, lambda text: tomllib.loads(f"value = {text}")["value"]):
         try:

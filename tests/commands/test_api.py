@@ -26,7 +26,7 @@ def python(*args):
 @pytest.mark.slow
 def test_the_documented_examples(tmp_path, monkeypatch):
     monkeypatch.setenv("PRIME_RL_REPO", str(upstreams.prime_rl(tmp_path / "upstream").path))
-    Path("my_losses.py").write_text(WRAPPER)
+    Path("my_loss.py").write_text(re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/check.md").read_text())[1])
     for name, code in zip(("test_mine.py", "script.py"), re.findall(r"(?s)```python\n(.*?)```", PAGE), strict=True):
         Path(name).write_text(code)
     assert "1 passed" in python("-m", "pytest", "test_mine.py").stdout

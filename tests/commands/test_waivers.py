@@ -9,7 +9,7 @@ from support import ROOT, upstreams
 from support.checks import command
 
 ADAPTERS = ROOT / "tests/adapters/open_set.py"
-DOCUMENTED = re.search(r"(?s)```toml\n(.*?)```", (ROOT / "docs/waivers.md").read_text())[1]
+DOCUMENTED = re.search(r"(?s)```toml\n(.*?)```", (ROOT / "docs/findings.md").read_text())[1]
 
 
 @pytest.fixture(params=["live", "recorded"])

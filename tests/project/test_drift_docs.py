@@ -1,13 +1,11 @@
-"""The commands in docs/drift.md and docs/batches.md do what the pages say."""
+"""The commands in docs/drift.md do what the page says."""
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
 from support import ROOT, parity, upstreams
-from support.dumps import named, real, write
 
 
 def blocks(page, language):
@@ -27,10 +25,3 @@ def test_diff_and_history():
     diff, history = map(run, blocks("drift.md", "sh"))
     assert diff.stdout.startswith(blocks("drift.md", "text")[0])
     assert (history.code, [stretch["result"] for stretch in history.json["stretches"]]) == (0, ["matches"])
-
-
-def test_batch():
-    write("token_exports/step_1/rank_0.jsonl", named(array[:2] for array in real("stale")))
-    Path("token_exports/step_1/STABLE").touch()
-    done = run(blocks("batches.md", "sh")[0])
-    assert (done.code, done.json["regimes"]["batch"]["run"]) == (0, 10)

@@ -168,7 +168,7 @@ def test_lint_runs_every_check_and_fails_if_one_does(checkout, failing):
 
 
 def test_only_whole_and_missing_wheels_are_downloaded(checkout):
-    checkout.run("parity")
+    checkout.run("test")
     assert checkout.run("download_wheels", TRAINER_WHEELS="wheels", PIP_STATUS="1").returncode == 2
     assert os.listdir("wheels") == []
     assert checkout.run("download_wheels", TRAINER_WHEELS="wheels").stdout == "wheels\n"

@@ -233,5 +233,7 @@ def test_a_damaged_file_loads_or_gives_a_clear_error():
 
 def test_the_manual_lists_every_setting_and_its_examples_load():
     page = (ROOT / "docs/settings.md").read_text()
-    assert set(Settings.__struct_encode_fields__) <= set(re.findall(r"(?m)^\| `([\w-]+)`", page))
+    assert set(Settings.__struct_encode_fields__) <= set(
+        re.findall(r"`([\w-]+)`", " ".join(re.findall(r"(?m)^\| `.*? \|", page)))
+    )
     assert [len(load(example)) for example in re.findall(r"(?s)```toml\n(.*?)```", page)] == [1, 2]
