@@ -82,7 +82,7 @@ def vet(worker: Worker, vetting: Vetting) -> Vetted:
         broken = list(explain_breaches(subject, [f for f in found if f[0].name not in vetting.waived], plan))
         waived = {law.name: Broken(law.name, law.trial, b) for law, _, b in found[::-1] if law.name in vetting.waived}
         findings = [_with_counterexample(opened, vetting, item) for item in broken if not item.breach.is_warning]
-        gaps = [*opened.gaps, *result.loaded.gaps, *_unjudged(trials, has_findings=bool(findings))]
+        gaps = [*opened.gaps, *result.loaded.gaps, *_unjudged(trials), *_refusals(subject, batches)]
         for name in vetting.waived.keys() - waived.keys():
             gaps.append(Gap("waived", f"The law {name} is waived, and is not broken. Remove the waiver.", "warning"))
         return replace(
@@ -110,9 +110,8 @@ def replay_law(worker: Worker, vetting: Vetting, saved: Counterexample) -> Vette
         try:
             breach = law.test(opened.subject, case) if law else None
         except Unfit as unfit:
-            if unfit.why:
-                raise ParityError(f"Nothing can be said of {saved.law} on this case, {unfit.why}.") from None
-            breach = None
+            why = unfit.why or "which no longer bears on this function"
+            raise ParityError(f"Nothing can be said of {saved.law} on this case, {why}. Vet it again.") from None
         assert saved.law is not None and saved.relation is not None
         broken = [Broken(saved.law, saved.relation, breach, case)] if breach else []
         return replace(
@@ -204,21 +203,30 @@ def _counts(trials: Sequence[Trial]) -> dict[str, Count]:
     return {name: counts[name] for name in NAMES if counts[name].run}
 
 
-def _unjudged(trials: Sequence[Trial], *, has_findings: bool) -> Iterator[Gap]:
-    """A trial that judged nothing is named. If the plain call is among them, nothing was vetted."""
+def _unjudged(trials: Sequence[Trial]) -> Iterator[Gap]:
+    """A trial that judged nothing is named, unless the function raised and another trial of its law did judge."""
     judged = {trial.law.name for trial in trials if trial.run}
     for trial in trials:
         reasons = [(why, count) for why, count in trial.set_aside.most_common() if why]
         if not reasons:
             continue
-        (why, _), count = reasons[0], sum(count for _, count in reasons)
-        why = why.splitlines()[0]
-        if trial.law.trial == "finite" and not trial.run and not has_findings:
-            yield Gap("both_raise", f"No ordinary batch could be tried: {why.removeprefix('where ')}", "error", count)
-        elif trial.run or (why.startswith("where") and trial.law.name in judged):
+        why, count = reasons[0][0].splitlines()[0], sum(count for _, count in reasons)
+        if trial.run or (why.startswith("where") and trial.law.name in judged):
             yield Gap("unsupported_call", f"{trial.law.name} on {count} cases, {why}", "detail", count)
         else:
             yield Gap("law", f"{trial.law.name} {why}", "note", count)
+
+
+def _refusals(subject: LiveSubject, batches: Sequence[Case]) -> Iterator[Gap]:
+    """A function that raises under the user's own options has not been vetted, whatever it does under others."""
+    observed = subject.observe(*(batch for batch in batches if not subject.changed_options(batch)))
+    errors = [item.error.splitlines()[0] for item in observed if item.error and not item.error.startswith("changes ")]
+    if errors and len(errors) == len(observed):
+        advice = "Mend that, or give it what it needs with --set OPTION=VALUE or --input NAME=ROLE."
+        yield Gap("law", f"On an ordinary batch, the function {errors[0]}. {advice}", "error", len(errors))
+    elif errors:
+        text = f"{len(errors)} of {len(observed)} ordinary batches could not be tried: it {errors[0]}."
+        yield Gap("law", text, "warning", len(errors))
 
 
 def _never_ran(loaded: Loaded) -> Iterator[Gap]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +60,9 @@ def _subject(result: Vetted, vetting: Vetting) -> str:
         return f"{function.origin.project} {own.function_name} at {function.origin.revision}".lstrip()
     if _is_bundled(result):
         return f"the bundled adapter ({function.spec})"
-    is_called_so = own.convention != "plain" and vetting.upstream is not None
-    return f"{function.spec}, called as {vetting.upstream.project} would" if is_called_so else function.spec  # type: ignore[union-attr]
+    if own.convention == "plain" or vetting.upstream is None:
+        return function.spec
+    return f"{function.spec}, called as {vetting.upstream.project} would"
 
 
 def _statuses(result: Vetted) -> dict[str, str]:
@@ -108,13 +109,11 @@ def _case_blocks(broken: Broken, interface: Interface) -> Iterator[Block]:
         return
     yield Text(f"Smallest case: {describe_case(broken.case, interface)}")
     columns, sides = list(broken.breach.shown), list(broken.breach.shown.values())
-    if not sides or any(side.value is None for side in sides):
+    value = sides[0].value if sides else None
+    if value is None:
         return
-    # A trial that sums a per-token result has one number to show.
-    interface = interface if sides[0].value.ndim else replace(interface, outputs=())  # type: ignore[union-attr]
-    interface = (
-        replace(interface, outputs=interface.outputs[: sides[0].value.shape[0]]) if interface.outputs else interface
-    )  # type: ignore[union-attr]
+    # A trial may show only the first output, or the sum of it.
+    interface = replace(interface, outputs=interface.outputs[: len(value) if value.ndim else 0])
     rows = list(example_rows(Example(broken.case, None, sides[0], sides[-1]), interface))
     if rows:
         yield Table(("", *columns), [row[: 1 + len(columns)] for row in rows])
@@ -154,7 +153,7 @@ def _data(result: Vetted, vetting: Vetting) -> dict[str, Any]:
         "provenance": {
             "contract": {"name": result.rules.contract, "version": result.rules.version},
             "versions": versions(result.machine),
-            "device": asdict(result.machine)["device"],
+            "device": result.machine.device,
             "files": {"upstream": loaded.upstream_files, "candidate": loaded.own_files},
         },
     }

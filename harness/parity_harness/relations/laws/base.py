@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from parity_harness.contract.model import LawLimits
-from parity_harness.model.case import Case, Observation
+from parity_harness.model.case import Array, Case, Observation
 from parity_harness.model.function import CodeNames
 from parity_harness.model.interface import Interface
 from parity_harness.model.vetted import Breach
@@ -124,6 +124,12 @@ class Summed(AtActiveTokens):
 
 ACTIVE = AtActiveTokens()
 SUMMED = Summed()
+
+
+def value_of(observation: Observation) -> Array:
+    """Return the value of a call that is known not to have raised."""
+    assert observation.value is not None
+    return observation.value
 
 
 def is_named(interface: Interface, pattern: str) -> bool:

@@ -11,7 +11,7 @@ from parity_harness.model.case import Array, Case, Observation
 from parity_harness.model.interface import Interface
 from parity_harness.model.vetted import Breach
 from parity_harness.problems.ordinary import active_tokens, with_active
-from parity_harness.relations.laws.base import ACTIVE, SUMMED, Law, Subject, Unfit, noun
+from parity_harness.relations.laws.base import ACTIVE, SUMMED, Law, Subject, Unfit, noun, value_of
 
 
 class RowOrder(Law):
@@ -35,7 +35,7 @@ class RowOrder(Law):
         plain, moved = subject.results(case, interface.take(case, "row", order), call=call)
         cut = [field.name for field in interface.differentiable if field.axes[0] == "row"]
         gradients = {name: values[back] if name in cut else values for name, values in moved.gradients.items()}
-        value = moved.value[:, back] if is_stacked and call is ACTIVE else moved.value  # type: ignore[index]
+        value = value_of(moved)[:, back] if is_stacked and call is ACTIVE else value_of(moved)
         moved = replace(moved, value=value, gradients=gradients)
         parts = subject.differing(case, plain, moved)
         if not parts:
@@ -65,8 +65,8 @@ class RewardShift(_OfGroups):
         )
         if _has_ties(interface, case) or not subject.differing(case, plain, other):
             return None
-        rise = np.abs((other.value - plain.value)[0, groups == groups[0]]).max()  # type: ignore[operator]
-        ratios = other.value[0, groups == groups[0], 0] / plain.value[0, groups == groups[0], 0]  # type: ignore[index]
+        rise = np.abs((value_of(other) - value_of(plain))[0, groups == groups[0]]).max()
+        ratios = value_of(other)[0, groups == groups[0], 0] / value_of(plain)[0, groups == groups[0], 0]
         if rise and np.allclose(ratios, ratios[0], rtol=subject.limits.negligible) and ratios[0] > 0:
             raise Unfit("(it scales a group's advantages by the size of its rewards)")
         harm = "An easy prompt's answers would all be reinforced, good or bad"
@@ -90,7 +90,7 @@ class Ranking(_OfGroups):
         if not active_tokens(interface, case).all() or _has_ties(interface, case):
             raise Unfit
         (observed,) = map(_advantages, subject.results(case))
-        last = observed.value[0, :, -1]  # type: ignore[index]
+        last = value_of(observed)[0, :, -1]
         for group in np.unique(groups):
             ordered = last[groups == group][np.argsort(scores[groups == group])]
             if ordered[-1] <= ordered[0]:
@@ -141,7 +141,7 @@ class Ties(_OfGroups):
 
 def _advantages(observation: Observation) -> Observation:
     """Leave out the returns, which do move with the rewards."""
-    return replace(observation, value=observation.value[:1])  # type: ignore[index]
+    return replace(observation, value=value_of(observation)[:1])
 
 
 def _whole_groups(interface: Interface, case: Case) -> Array:

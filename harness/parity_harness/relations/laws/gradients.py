@@ -11,7 +11,7 @@ from parity_harness.model.case import Array, Case, Observation
 from parity_harness.model.interface import LOGPROBS, Interface
 from parity_harness.model.vetted import Breach
 from parity_harness.problems.ordinary import active_tokens
-from parity_harness.relations.laws.base import SUMMED, Law, Subject, Unfit, is_named, noun
+from parity_harness.relations.laws.base import SUMMED, Law, Subject, Unfit, is_named, noun, value_of
 
 _A_LOSS = "loss|objective|kl|penalty|diverg"
 # Results that a caller uses as constants.
@@ -46,7 +46,7 @@ class HasGradient(_OfGradients):
         if not observed.gradients and (observed.value or not subject.changed_options(case)):
             message = f"The {noun(interface)} is not on the graph, so it has no gradient"
             return Breach(message, harm, _LOOK_FOR_A_DETACH, "off_graph")
-        if np.array_equal(moved.value, weighted.value):  # type: ignore[arg-type]
+        if np.array_equal(value_of(moved), value_of(weighted)):
             raise Unfit  # every token is clipped, or the term is switched off
         message = f"The {noun(interface)} changes with {trained[0]}, and its gradient is 0"
         return Breach(message, harm, _LOOK_FOR_A_DETACH, "zero", {"yours": observed})

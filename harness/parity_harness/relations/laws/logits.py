@@ -13,7 +13,7 @@ from parity_harness.model.dtypes import round_to
 from parity_harness.model.interface import Interface
 from parity_harness.model.vetted import Breach
 from parity_harness.problems.drawing import generator
-from parity_harness.relations.laws.base import ACTIVE, SUMMED, Law, Subject, Unfit, is_named, noun
+from parity_harness.relations.laws.base import ACTIVE, SUMMED, Law, Subject, Unfit, is_named, noun, value_of
 
 _LOGPROBS = "log_?p|log_?softmax"
 # Past the logit whose exponential overflows float32.
@@ -72,7 +72,7 @@ class Normalised(_OfLogits):
         logits, ids = (subject.interface.by_role[role].name for role in ("logits", "token_id"))
         words = range(case.arrays[logits].shape[-1])
         each = subject.results(*(case.with_array(ids, np.full_like(case.arrays[ids], word)) for word in words))
-        logprobs = np.array([result.value[0] for result in each])  # type: ignore[index]
+        logprobs = np.array([value_of(result)[0] for result in each])
         # A word that is filtered out, or a token that is masked, is most often given a logprob of 0.
         totals = np.exp(logprobs).sum(0)[logprobs.all(0)]
         if not totals.size:
@@ -104,7 +104,7 @@ class BannedWords(_OfLogits):
         if not observed.trouble:
             return None
         (finite,) = subject.results(case.with_array(name, np.maximum(logits, -1e4)), call=ACTIVE)
-        if np.abs(finite.value).max() > 1e3:  # type: ignore[arg-type]
+        if np.abs(value_of(finite)).max() > 1e3:
             raise Unfit  # the banned word is the one that was sampled
         message = f"With a logit of -inf for a word that was not sampled, it {observed.trouble}"
         remedy = "Replace the logprob by 0 wherever the probability is 0, before their product"
@@ -126,7 +126,7 @@ class TrueSlope(_OfLogits):
         here, above, below = subject.results(*(replace(item, dtype="float64") for item in moved), call=SUMMED)
         if name not in here.gradients or subject.changed_options(case):
             raise Unfit
-        measured = float(above.value - below.value) / (2 * _STEP)  # type: ignore[operator]
+        measured = float(value_of(above) - value_of(below)) / (2 * _STEP)
         claimed = float(np.vdot(here.gradients[name], direction))
         if abs(measured - claimed) <= subject.limits.slope * (np.linalg.norm(here.gradients[name]) + 1):
             return None
@@ -145,12 +145,12 @@ class HalfPrecision(_OfLogits):
 
     def test_softmax(self, subject: Subject, case: Case) -> Breach | None:
         wide, narrow = subject.results(case, replace(case, dtype="bfloat16"), call=ACTIVE)
-        errors = np.abs(wide.value - narrow.value)  # type: ignore[operator]
+        errors = np.abs(value_of(wide) - value_of(narrow))
         if errors.max() <= subject.limits.half_precision:
             return None
         remedy = "Cast the logits to float32 first"
         # No more than rounding a right result to bfloat16 would give, a few times over.
-        if (errors <= subject.limits.half_precision * (1 + 2 * np.abs(wide.value))).all():  # type: ignore[arg-type]
+        if (errors <= subject.limits.half_precision * (1 + 2 * np.abs(value_of(wide)))).all():
             harm = "An importance ratio would be off by a few percent"
             return Breach("On bfloat16 logits, its result is rounded to bfloat16", harm, remedy, is_warning=True)
         message = "On bfloat16 logits, it loses the result by subtracting large numbers"

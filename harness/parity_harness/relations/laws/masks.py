@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from parity_harness.model.case import Array, Case, Observation
 from parity_harness.model.interface import LOGPROBS, Field, Interface
 from parity_harness.model.vetted import Breach
 from parity_harness.problems.ordinary import active_tokens, masking_fields, with_active
-from parity_harness.relations.laws.base import ACTIVE, SUMMED, Law, Subject, Unfit, noun
+from parity_harness.relations.laws.base import ACTIVE, SUMMED, Law, Subject, Unfit, noun, value_of
 
 # What a model computes, and so may be anything at a masked token. A trainer computes the rest, and pads it itself.
 _FROM_A_MODEL = (*LOGPROBS, "logits", "ref_logits", "hidden", "entropy", "value", "prediction", "term")
@@ -96,7 +97,7 @@ class MaskedNaN(_OfMasks):
         for field, poison in poisons:
             where = _surely_masked(interface, ordinary, field)
             if where.any():
-                yield _changed(ordinary, {field: where}, lambda field, values, poison=poison: poison)  # type: ignore[misc]
+                yield _changed(ordinary, {field: where}, partial(_constant, poison))
 
     def test(self, subject: Subject, case: Case) -> Breach | None:
         (poisoned,) = subject.observe(case)
@@ -104,8 +105,8 @@ class MaskedNaN(_OfMasks):
             return None
         interface = subject.interface
         masked = {field: _surely_masked(interface, case, field) for field in _per_token(interface, case)}
-        (clean,) = subject.results(_changed(case, masked, lambda field, values: -1.0))
-        if interface.output_axes == interface.axes and (clean.value * ~active_tokens(interface, case)).any():
+        (clean,) = subject.results(_changed(case, masked, partial(_constant, -1.0)))
+        if interface.output_axes == interface.axes and (value_of(clean) * ~active_tokens(interface, case)).any():
             (poisoned,) = subject.observe(case, call=ACTIVE)  # it leaves the masked tokens to its caller
             if not poisoned.trouble:
                 return None
@@ -119,7 +120,7 @@ class MaskedNaN(_OfMasks):
         if name in (field.name for field in masked if field.role in _PREDICT_THE_NEXT) and _is_finite(poisoned):
             raise Unfit  # with such logits the model's own backward pass gives NaN, whatever the loss does
         if self.is_from_a_model:
-            # An input that is not finite is rare. Under options that the user did not ask for, it is too remote to fail.
+            # An input that is not finite is rare. Under options that the user did not ask for, it only warns.
             is_remote = not np.isfinite(values).all() and bool(subject.changed_options(case))
             return Breach(message, _NAN_HARM, _NAN_REMEDY, "remote" if is_remote else poison, shown, is_remote)
         return Breach(message, _NAN_HARM, "Its caller must leave that finite", "from the trainer", is_warning=True)
@@ -159,9 +160,9 @@ class DroppedOverflow(Law):
         )
         doubled = alone.with_array(advantage, 2 * alone.arrays[advantage])
         wide, single, double = subject.observe(replace(case, dtype="float64"), alone, doubled, call=SUMMED)
-        if narrow.value is None or wide.trouble or single.trouble or np.abs(wide.value) > _MODERATE:  # type: ignore[arg-type]
+        if value_of(narrow) is None or wide.trouble or single.trouble or np.abs(value_of(wide)) > _MODERATE:
             raise Unfit
-        is_dropped = bool(alone.arrays[advantage].all() and np.array_equal(single.value, double.value))  # type: ignore[arg-type]
+        is_dropped = bool(alone.arrays[advantage].all() and np.array_equal(value_of(single), value_of(double)))
         fate = "dropped" if is_dropped else "clipped"
         message = f"With a ratio that overflows at a {fate} token, {_not_finite(interface, narrow)}"
         remedy = "Clamp the log-ratio before the exp"
@@ -230,7 +231,7 @@ def _with_masked_token(subject: Subject, case: Case, at: int) -> tuple[Observati
     gradients = {name: np.delete(g, at, axes[name]) if name in axes else g for name, g in padded.gradients.items()}
     if interface.outputs:  # the backward pass weights each output by its position
         plain, gradients = replace(plain, gradients={}), {}
-    value = np.delete(padded.value, at, -1) if "token" in interface.output_axes else padded.value  # type: ignore[arg-type]
+    value = np.delete(value_of(padded), at, -1) if "token" in interface.output_axes else value_of(padded)
     return plain, replace(padded, value=value, gradients=gradients)
 
 
@@ -262,6 +263,10 @@ def _changed(case: Case, masked: dict[Field, Array], change: Callable[[Field, Ar
         values[where] = change(field, values[where])
         case = case.with_array(field.name, values)
     return case
+
+
+def _constant(value: float, field: Field, values: Array) -> float:
+    return value
 
 
 def _other_values(field: Field, values: Array) -> Array:

@@ -62,6 +62,8 @@ class DeadOption(Law):
                 results = [result for result in itertools.islice(observed, len(cases)) if result.value is not None]
                 if any(not _is_same(_parts(results[0]), _parts(other)) for other in results[1:]):
                     return None
+                if self.option.kind == "bool" and len(results) == 1:
+                    return None  # it switches a check on
                 compared += len(results) > 1
                 is_logged |= any(not _is_same(results[0].metrics, other.metrics) for other in results[1:])
             if size > 1 and self._word not in names.mentioned and name in names.shared:

@@ -15,7 +15,7 @@ from parity_harness.model.case import Array, Case, Observation, Totals
 from parity_harness.model.interface import Interface
 from parity_harness.model.vetted import Breach
 from parity_harness.problems.ordinary import active_tokens, masking_fields
-from parity_harness.relations.laws.base import Law, Subject, Unfit
+from parity_harness.relations.laws.base import Law, Subject, Unfit, value_of
 
 _HARM = "The update would change with the micro-batch size or the number of GPUs"
 _UNUSUAL = "Its trainer cuts equal rows, so that matters only to another caller"
@@ -39,14 +39,14 @@ class _Cut:
             for name in gradients.keys() & part.gradients.keys():
                 is_cut = fields[name].axes[0] == self.interface.axes[0]
                 gradients[name][place if is_cut else ...] += weight * part.gradients[name]
-        value = sum(weight * part.value for weight, part in zip(weights, self.parts, strict=True))  # type: ignore[operator]
+        value = np.dot(weights, [value_of(part) for part in self.parts])
         return Observation(np.asarray(value), gradients)
 
     def best_weights(self) -> list[float]:
         """Return the weights that bring each part's gradient nearest to the whole's."""
         weights = []
         for number in range(len(self.parts)):
-            alone = self.joined(np.arange(len(self.parts)) == number).gradients  # type: ignore[arg-type]
+            alone = self.joined(np.arange(len(self.parts)) == number).gradients
             name = next(field.name for field in self.interface.differentiable if field.name in alone)
             size = np.vdot(alone[name], alone[name])
             weights.append(float(np.vdot(alone[name], self.whole.gradients[name]) / size) if size else 0.0)
