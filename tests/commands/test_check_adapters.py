@@ -134,7 +134,7 @@ def test_an_option_of_the_adapters_own_is_set_for_it_alone(source):
         ("kl_taus=0.1", "Did you mean 'kl_tau'?"),
         ("KL_TAU=0.1", "Did you mean 'kl_tau'?"),
         ("kl_tau=-1", "must be >= 0"),
-        ("kl_tau=0;1", "must be a number"),
+        ("kl_tau=0,1", "must be a number"),
         ("kl_tau=[0.1, -1]", "must be >= 0"),
         ("kl_tau=nan", "must be a number"),
         ("kl_tau=1" + "0" * 400, "must be a number"),
