@@ -31,10 +31,11 @@ def default(evidence: Evidence) -> Cause | None:
 
         if evidence.cured_by(explicit):
             whose = f"{evidence.names.reference}'s"
-            listed = [f"{name} is {repr(own[name]) if name in own else 'not'}" for name in names]
             listed = [
-                f"{text}{' against' * (n in own)} {whose} {defaults[n]!r}"
-                for text, n in zip(listed, names, strict=True)
+                f"{name} is {own[name]!r} against {whose} {defaults[name]!r}"
+                if name in own
+                else f"{name} is not {whose} {defaults[name]!r}"
+                for name in names
             ]
             return Cause("default", f"a different default: {', '.join(listed)}")
     return None
@@ -117,7 +118,9 @@ def _needed_size(evidence: Evidence) -> str:
     """Say what size it takes, unless the size only makes room for a pattern, such as one outlier among many tokens."""
     interface, case = evidence.interface, evidence.smallest.case
     shortest = min(interface.tokens(outcome.case) for outcome in evidence.failing)
-    if shortest <= _LONG:
+    # A recorded case cannot be shrunk, so it takes several to show that the size matters.
+    is_certain = evidence.comparison.reference.is_live or len({outcome.case for outcome in evidence.failing}) > 2
+    if shortest <= _LONG or not is_certain:
         return ""
     length = interface.shape(case)[-1]
     if length <= _LONG:

@@ -38,6 +38,8 @@ _STATE_BUDGET = 40
 _STATE_REPEATS = 64
 # In a sum that is longer than this, which of value and gradient shows a fault is a matter of precision.
 _LONG = 300
+# The exponential of a larger number, or its square, overflows float64.
+_OVERFLOW = 350.0
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,7 @@ class Explainer:
         found: dict[object, Finding] = {}
         for failures in self._groups():
             if any(finding.kind in _GROUPS[3] for finding in found.values()):
-                # A wrong formula also overflows where the right one does not. In float64, NaN is a fault of its own.
-                failures = [failure for failure in failures if failure.case.dtype == "float64"]
+                failures = list(filter(self._cannot_be_overflow, failures))
             new: dict[object, Finding] = {}
             for finding in self._explain(failures):
                 new.setdefault(_identity(finding), finding)
@@ -69,6 +70,11 @@ class Explainer:
         """Return the finding for something that leaves the numbers right, and would stop the trainer."""
         counterexample = self._counterexample(outcome, History()) if outcome else None
         return Finding("trainer_call", note.message.removesuffix("."), counterexample=counterexample)
+
+    def _cannot_be_overflow(self, failure: Outcome) -> bool:
+        """A wrong formula also overflows where the right one does not. Any other NaN is a fault of its own."""
+        log_ratio = self.comparison.problem.log_ratio(failure.case)
+        return failure.case.dtype == "float64" and (log_ratio is None or bool((abs(log_ratio) < _OVERFLOW).all()))
 
     def _groups(self) -> list[list[Outcome]]:
         """An invariance that breaks beside a fault of accuracy is most often that fault again, so it is left out."""
