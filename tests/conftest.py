@@ -75,3 +75,9 @@ def wheels():
 def trainers_python():
     """Return a Python that has transformers, TRL, accelerate and peft, and not parity."""
     return _real("TRAINERS_VENV", "an environment with transformers and TRL (scripts/install_trainers)") / "bin/python"
+
+
+@pytest.fixture(scope="session")
+def fork_clones():
+    """Return the folder that holds clones of other people's repositories, each under its own name."""
+    return _real("FORK_CLONES", "a folder of clones of public forks")
