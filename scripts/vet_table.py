@@ -24,7 +24,7 @@ REVISIONS = {
     "skyrl": "skyrl-v0.3.0",
     "nemo-rl": "v0.7.0",
     "slime": "v0.3.1",
-    "liger": "v0.8.0",
+    "liger": "v0.8.2",
 }
 
 

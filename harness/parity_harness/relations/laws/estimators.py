@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from parity_harness.model.case import Array, Case, Observation
+from parity_harness.model.case import Array, Case, Observation, Totals
 from parity_harness.model.interface import Interface
 from parity_harness.model.vetted import Breach
 from parity_harness.problems.ordinary import active_tokens, with_active
@@ -28,6 +28,8 @@ class RowOrder(Law):
         rows = interface.shape(case)[0]
         if rows < 2 or _has_ties(interface, case):
             raise Unfit
+        if interface.totals and case.totals is None:  # without them, a convention may group rows by their place
+            case = replace(case, totals=Totals(max(int(active_tokens(interface, case).sum()), 1), rows))
         order = np.concatenate([np.arange(rows)[1::2], np.arange(rows)[::2]])
         back = np.argsort(order)
         is_stacked = bool(interface.outputs)

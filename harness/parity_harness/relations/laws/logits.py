@@ -153,8 +153,10 @@ class HalfPrecision(_OfLogits):
         if (errors <= subject.limits.half_precision * (1 + 2 * np.abs(value_of(wide)))).all():
             harm = "An importance ratio would be off by a few percent"
             return Breach("On bfloat16 logits, its result is rounded to bfloat16", harm, remedy, is_warning=True)
-        message = "On bfloat16 logits, it loses the result by subtracting large numbers"
-        harm = "Likely tokens would get logprobs that are far off, or 0"
+        if subject.changed_options(case):
+            raise Unfit  # a temperature rounds the logits again
+        message = f"On bfloat16 logits, its result is off by {errors.max():.2g}, far more than rounding it would give"
+        harm = "The results for likely tokens would be far off, or 0"
         return Breach(message, harm, remedy, "cancels", {"float32": wide, "bfloat16": narrow})
 
 

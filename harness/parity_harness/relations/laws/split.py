@@ -91,7 +91,8 @@ class Split(Law):
         if "row" not in subject.interface.axes and (not is_a_divisor or "sequences" in self.told):
             raise Unfit  # a sequence need not be the sum of its pieces
         if is_a_divisor and not self._is_given(weighting):
-            return _warning(weighting, self.over)
+            is_of_pairs = len(subject.interface.axes) == 1 and bool(subject.interface.differentiable[0].answer)
+            return _warning("sequences" if weighting and is_of_pairs else weighting, self.over)
 
         breach = self._breach(subject.interface, cut, factor)
         if is_a_divisor:
