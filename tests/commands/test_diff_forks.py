@@ -125,6 +125,12 @@ def test_one_revision_is_compared_with_the_pin(upstream):
     assert (run.json["a"]["rev"], run.json["b"]["commit"], "base" in run.json) == ("v1", upstream.head, False)
 
 
+def test_checks_with_different_pins_need_a_choice(upstream):
+    checks = '[{ name = "old", upstream-rev = "v1" }, { name = "new", upstream-rev = "main" }]'
+    Path("pyproject.toml").write_text(f'[tool.parity]\ntarget = "verl:centred"\nchecks = {checks}')
+    assert_error(diff("main"), "differ in upstream-rev", "--only")
+
+
 def test_a_folder_that_is_no_fork_is_an_error(upstream):
     Path("empty").mkdir()
     assert_error(diff("./empty", "--target", "verl"), "holds no package verl")

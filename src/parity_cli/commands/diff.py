@@ -1,5 +1,6 @@
 """`parity diff`."""
 
+import os
 import shlex
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -18,7 +19,7 @@ from parity_cli.drift.revisions import moved, sides_of
 from parity_cli.drift.survey import Survey
 from parity_cli.drift.survey_report import survey_report
 from parity_cli.reports.model import Facts, Report
-from parity_cli.settings import Settings
+from parity_cli.settings import SOURCES, Settings
 from parity_cli.upstream import Upstream
 from parity_cli.verdict import VerdictCommand
 from parity_cli.worker import Worker, start_worker
@@ -40,9 +41,10 @@ def command(first: str, second: str | None, **given: Any) -> Report:
     One folder is a fork, and is compared with the upstream commit nearest to it. One revision is compared with the
     project's pin. It fails when values or gradients differ, on the inputs and options that both have.
     """
-    settings = structs.replace(
-        one_check(given), set=flags.options(given["set"]), input=flags.pairs(given["input"], "--input")
-    )
+    # Several checks must also agree on the pin, if that is the other end.
+    pins = dict.fromkeys(SOURCES) if second is None and not os.path.isdir(first) else {}
+    own = {"set": flags.options(given["set"]), "input": flags.pairs(given["input"], "--input")}
+    settings = structs.replace(one_check(given | pins), **own)
     with start_worker(settings.python, given["log"]) as worker:
         ends = open_ends(first, second, settings, given["upstream_repo"])
         if ":" in ends.target:
