@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -26,12 +26,13 @@ from parity_harness.search.proof.terms import Term
 # Below this share of their size, two numbers may differ by the rounding of float64 alone.
 _ROUNDING = 1e-12
 _LONGEST = 400
+_STEPS = 20_000
 
 
 @dataclass(frozen=True)
 class Describer:
     interface: Interface
-    decider: Decider
+    decider: Decider = field(default_factory=lambda: Decider(_STEPS))
 
     def at(self, case: Case, formulas: Formulas) -> Difference | None:
         """Return how the formulas differ on a case, if they do."""
@@ -68,7 +69,7 @@ class Describer:
             [goal.domain, terms.some([unequal(goal.theirs, theirs.term), unequal(goal.ours, ours.term)])]
         )
         conditions = dict(region.conditions)
-        for whole in reversed(region.conditions):
+        for whole in reversed([*region.conditions]):
             rest = {key: signs for key, signs in conditions.items() if key is not whole}
             if whole in kept:
                 continue

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from parity_harness.judge.comparison import Comparison
@@ -18,16 +19,25 @@ from parity_harness.search.proof.examples import case_from, usual_values
 from parity_harness.search.proof.formulas import TOTALS, Shape, Variant, input_variable, option_variable
 from parity_harness.search.proof.goals import Goal, thresholds
 from parity_harness.search.proof.operators import at_least, at_most, equal
-from parity_harness.search.proof.terms import ONE, Term, every
+from parity_harness.search.proof.terms import ONE, Term, Variable, every
 
 # How many regions of one goal are tried, and what each try counts as among the decider's steps.
-_TRIES = 6
-_TRY_STEPS = 1500
+_TRIES = 12
+_TRY_STEPS = 300
 
 
 class Refuted(Exception):
     def __init__(self, failure: Outcome) -> None:
         self.failure = failure
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The calls among which to look. With no shape, they are batches of any size whose tokens are all alike."""
+
+    variant: Variant
+    shape: Shape | None = None
+    masks: Mapping[Term, Term] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -37,62 +47,64 @@ class Refuter:
     comparison: Comparison
     decider: Decider
     fails: Callable[[Outcome], bool]
-    _tried: set[tuple[Term, bool]] = field(default_factory=set)
+    _tried: set[tuple[Term, str]] = field(default_factory=set)
+    _witnesses: dict[object, dict[Variable, float] | None] = field(default_factory=dict)
 
     @property
     def interface(self) -> Interface:
         return self.comparison.interface
 
-    def attempt(self, goal: Goal, variant: Variant, shape: Shape | None, masks: dict[Term, Term] | None = None) -> None:
-        """Raise `Refuted` if a real run shows the difference. With no shape, try batches whose tokens are all alike."""
-        condition = self._possible(goal.condition, variant, shape, masks or {})
-        for region in self._regions(condition, variant):
+    def attempt(self, goal: Goal, setting: Setting) -> None:
+        """Raise `Refuted` if a real run shows the difference."""
+        for region in self._regions(self._counting(goal.condition, setting), setting):
             if not (goal.is_gradient and thresholds(region, self.interface)):
-                self._run(self.case_in(region, variant, shape, masks))
+                self._run(self._case_in(region, setting))
 
-    def attempt_on_policy(
-        self, goal: Goal, variant: Variant, shape: Shape | None, masks: dict[Term, Term] | None = None
-    ) -> None:
-        """A threshold on which the on-policy point lies is met in every step."""
+    def attempt_on_policy(self, goal: Goal, setting: Setting) -> None:
+        """A threshold on which the on-policy point lies is met in every step, so it is no excuse."""
         if self.interface.ratio is None:
             return
         new, old = (item.name for item in self.interface.ratio)
-        condition = self._possible(goal.condition, variant, shape, masks or {})
+        if not setting.variant.absent.isdisjoint((new, old)):
+            return
+        condition = self._counting(goal.condition, setting)
         moving = [variable for variable in terms.variables_of(condition) if variable.name == new]
         still = {terms.variable(variable): terms.variable(replace(variable, name=old)) for variable in moving}
-        for region in self._regions(substituted(condition, still), variant):
-            if case := self.case_in(region, variant, shape, masks):
+        for region in self._regions(substituted(condition, still), setting):
+            if case := self._case_in(region, setting):
                 self._run(case.with_array(new, case.arrays[old].copy()))
 
-    def case_in(
-        self, region: Region, variant: Variant, shape: Shape | None, masks: dict[Term, Term] | None = None
-    ) -> Case | None:
-        self.decider.spend(_TRY_STEPS)
-        found = witness(region.conditions, usual_values(variant, self.interface))
-        if found is None:
-            return None
-        found |= {mask.detail: float(value.detail) for mask, value in (masks or {}).items()}
-        return case_from(found, variant, self.interface, shape)
+    def reference_raises(self, condition: Term, setting: Setting) -> bool:
+        """Tell whether the real reference raises on an input at which a condition holds."""
+        region = next(self.decider.regions(condition), None)
+        case = self._case_in(region, setting) if region else None
+        return case is not None and self.comparison.reference.observe(case).value is None
 
-    def _regions(self, condition: Term, variant: Variant) -> Iterator[Region]:
-        key = condition, variant.dtype == "float64"
-        if key in self._tried or (condition, True) in self._tried:
-            return
-        self._tried.add(key)
-        start = self.decider.steps
-        for region in self.decider.regions(condition):
-            yield region
-            if start - self.decider.steps > _TRIES * _TRY_STEPS:
-                return
+    def _case_in(self, region: Region, setting: Setting) -> Case | None:
+        key = frozenset(region.conditions.items())
+        if key not in self._witnesses:
+            self.decider.spend(_TRY_STEPS)
+            self._witnesses[key] = witness(region.conditions, usual_values(setting.variant, self.interface))
+        if (found := self._witnesses[key]) is None:
+            return None
+        masks = {mask.detail: float(value.detail) for mask, value in setting.masks.items()}
+        return case_from(found | masks, setting.variant, self.interface, setting.shape)
+
+    def _regions(self, condition: Term, setting: Setting) -> Iterator[Region]:
+        """What float64 did not confirm, no other dtype will."""
+        key = condition, setting.variant.dtype
+        if self._tried.isdisjoint([key, (condition, "float64")]):
+            self._tried.add(key)
+            yield from itertools.islice(self.decider.regions(condition), _TRIES)
 
     def _run(self, case: Case | None) -> None:
         is_covered = case is not None and case.dtype in self.comparison.rules.dtypes
         if case and is_covered and self.fails(outcome := self.comparison.evaluate(case)):
             raise Refuted(outcome)
 
-    def _possible(self, condition: Term, variant: Variant, shape: Shape | None, masks: dict[Term, Term]) -> Term:
+    def _counting(self, condition: Term, setting: Setting) -> Term:
         """Add what makes an example count: no token is waived, and the step is no smaller than this batch."""
-        interface = self.interface
+        interface, variant, shape = self.interface, setting.variant, setting.shape
         demands = [~self._waived(variant)]
         if variant.has_totals:
             rows = terms.length("row") if "row" in interface.axes else ONE
@@ -102,7 +114,9 @@ class Refuter:
             return all_alike(every([condition, *demands]))
         sizes = dict(zip(interface.axes, shape, strict=True))
         places = [{"row": row, "token": token} for row in range(sizes.get("row", 1)) for token in range(shape[-1])]
-        return every([condition, *(substituted(at_shape(every(demands), sizes, place), masks) for place in places)])
+        return every(
+            [condition, *(substituted(at_shape(every(demands), sizes, place), setting.masks) for place in places)]
+        )
 
     def _waived(self, variant: Variant) -> Term:
         """Return where a token is waived, so far as its quantities are variables. The real run heeds every waiver."""

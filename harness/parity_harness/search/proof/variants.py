@@ -33,7 +33,7 @@ class Variants:
         self._options = {option.name: option for option in interface.options}
         optional = [item.name for item in interface.fields if item.optional]
         absent = [frozenset(names) for n in range(len(optional) + 1) for names in itertools.combinations(optional, n)]
-        self._calls = [
+        self._calls: list[Sequence[Any]] = [
             list(FORMATS),
             absent,
             [False, True][: 1 + bool(interface.totals)],

@@ -12,7 +12,11 @@ from parity_harness.search.proof.decider.solver import Conditions, components, m
 from parity_harness.search.proof.formulas import Undecidable
 from parity_harness.search.proof.terms import ANY_SIGN, NEGATIVE, NIL, POSITIVE, Signs, Term
 
-_FUNCTIONS = {"exp": polynomials.exp, "log": polynomials.log, "sqrt": polynomials.sqrt}
+_FUNCTIONS: dict[str, Callable[[Polynomial], Polynomial]] = {
+    "exp": polynomials.exp,
+    "log": polynomials.log,
+    "sqrt": polynomials.sqrt,
+}
 # A question to z3 counts as so many splits, and as more if it stays unanswered.
 _SOLVER_STEPS = 20
 _STEPS_AT_THE_LIMIT = 1000

@@ -126,7 +126,7 @@ def _function(atom: Term, argument: Polynomial) -> Term:
 def exp(argument: Polynomial) -> Polynomial:
     factor, rest = ONE, []
     for monomial, coefficient in argument.items:
-        if len(monomial) == 1 and (monomial[0][0].op, monomial[0][1], abs(coefficient)) == ("log", 1, 1):
+        if [(atom.op, power) for atom, power in monomial] == [("log", 1)] and abs(coefficient) == 1:
             factor *= ARGUMENTS[monomial[0][0]] ** int(coefficient)
         else:
             rest.append((monomial, coefficient))

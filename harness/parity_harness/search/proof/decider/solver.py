@@ -158,7 +158,8 @@ def components(conditions: Conditions) -> list[dict[Polynomial, Signs]]:
     """Return the groups of conditions that share no unknown."""
     groups: list[tuple[set[Term], dict[Polynomial, Signs]]] = []
     for whole, signs in conditions.items():
-        atoms, group = set(whole.atoms), {}
+        atoms = set(whole.atoms)
+        group: dict[Polynomial, Signs] = {}
         for other in [other for other in groups if not atoms.isdisjoint(other[0])]:
             groups.remove(other)
             atoms |= other[0]

@@ -140,7 +140,7 @@ class Functions(TorchFunctionMode):
             elements = elements_of(run, tensor)
         values = np.empty(elements.shape, object)
         for place in np.ndindex(elements.shape):
-            values[place] = read(elements[place])
+            values[place] = read(elements.item(place))
         if name == "tolist":
             return values.tolist()
         return {"__float__": float, "__int__": int, "__index__": int}.get(name, lambda value: value)(values.item())

@@ -58,7 +58,7 @@ def _squeezed(operation: Operation) -> Any:
     if not isinstance(dims, int) or not run.branches.get(operators.equal(axes[0].count, terms.ONE)):
         run.escape("it squeezes an axis whose length may be 1")
     # The function has asked, and the length is 1. So the one element is the sum.
-    only = np.frompyfunc(axes[0].total, 1, 1)(elements_of(run, tensor)).squeeze(dims)
+    only = np.vectorize(axes[0].total, otypes=[object])(elements_of(run, tensor)).squeeze(dims)
     return symbolic(run, only, np.delete(tensor.shape, dims).tolist(), tensor.dtype)
 
 

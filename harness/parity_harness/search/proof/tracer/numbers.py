@@ -59,7 +59,7 @@ def _comparison(formula: Callable[[Term, Term], Term]) -> Callable[..., Any]:
 
 
 def _escaping(reason: str) -> Callable[..., NoReturn]:
-    return lambda self, *args, **kwargs: self.run.escape(reason)  # type: ignore[no-any-return]
+    return lambda self, *args, **kwargs: self.run.escape(reason)
 
 
 class Number:

@@ -32,6 +32,7 @@ from parity_harness.search.proof.tracer.run import Escape, Run
 from parity_harness.search.proof.tracer.tensors import elements_of, symbolic
 from parity_harness.search.proof.tracer.watch import Watch
 from parity_harness.sides.runner import Runner
+from parity_stubs.stand_ins import StandInUsed
 
 MAX_PATHS = 100
 # The doubts that may come of writing an error's text, which do no harm if that error is then raised.
@@ -53,7 +54,11 @@ class Tracer:
 
     def formula(self, variant: Variant, shape: Shape | None = None) -> Formula:
         """Trace at one shape, or with none, for every length. What one call keeps casts doubt on all that follow."""
-        found = self._twice(variant, shape)
+        try:
+            found = self._twice(variant, shape)
+        except Exception as error:  # the tracer's own fault, which must not void the sampled verdict
+            self._kept = f"it could not be traced ({type(error).__name__})"
+            found = Formula((Path(ONE),))
         return found.doubted(self._kept) if self._kept else found
 
     def _twice(self, variant: Variant, shape: Shape | None) -> Formula:
@@ -110,6 +115,8 @@ class Tracer:
                 raises = True
                 if (run.doubt or "").startswith(_FOR_A_MESSAGE):
                     run.doubt = None
+            except (SystemExit, StandInUsed):
+                return Path(ONE, doubt="it has a branch that cannot run here")
         if run.has_escaped:
             return Path(ONE, doubt=run.doubt or "it cannot be traced")
         return Path(ONE, parts, raises, run.doubt)
@@ -155,7 +162,7 @@ class _Call:
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
                 incoming = self._incoming(value)
             # `backward()` is itself a torch function, and so would hide a custom backward pass from the tracer.
-            torch.autograd.Variable._execution_engine.run_backward(  # type: ignore[no-untyped-call]
+            torch.autograd.Variable._execution_engine.run_backward(
                 (value,), (incoming,), False, False, (), allow_unreachable=True, accumulate_grad=True
             )
         return returned
@@ -176,7 +183,7 @@ class _Call:
         elements = elements_of(self.run, tensor)
         fixed = [dim for dim, size in enumerate(tensor.shape) if not self.run.axes.get(size)]
         for place in np.ndindex(elements.shape):
-            yield Part(kind, name, tuple(place[dim] for dim in fixed)), elements[place]
+            yield Part(kind, name, tuple(place[dim] for dim in fixed)), elements.item(place)
 
     def _incoming(self, value: torch.Tensor) -> torch.Tensor:
         if not value.dim():

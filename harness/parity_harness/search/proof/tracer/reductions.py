@@ -120,7 +120,7 @@ def _product(operation: Operation) -> Any:
 
 def _squared_error(operation: Operation) -> Any:
     run, (first, second) = operation.run, operation.args[:2]
-    shape, mode = torch.broadcast_tensors(first.ids, second.ids)[0].shape, operation.argument("reduction")
+    shape, mode = np.broadcast_shapes(first.shape, second.shape), operation.argument("reduction")
     errors = elements_of(run, first) - elements_of(run, second)
     if mode == _NO_REDUCTION:
         return operation.result(errors * errors)

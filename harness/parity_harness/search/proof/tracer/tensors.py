@@ -34,7 +34,7 @@ class Symbolic(torch.Tensor):
         tensor = torch.Tensor._make_wrapper_subclass(cls, ids.shape, ids.stride(), ids.storage_offset(), dtype=dtype)
         tensor.ids = ids
         tensor.run = run
-        return tensor  # type: ignore[return-value]
+        return tensor
 
     def __init__(self, run: Run, ids: torch.Tensor, dtype: torch.dtype) -> None:
         pass

@@ -57,6 +57,8 @@ class Watch:
             stack.callback(sys.settrace, sys.gettrace())
             sys.settrace(self._on_call)
             yield
+            if sys.gettrace() != self._on_call:  # Python drops a watcher that raises
+                self.kept = "it could not be watched to its end"
         for namespace, name in self._shadowed:
             del namespace[name]
         for (_, name), (namespace, before) in self._globals.items():
