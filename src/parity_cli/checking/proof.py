@@ -10,7 +10,7 @@ from parity_cli.reports.model import Facts, Message
 from parity_harness.model.proof import Difference, Proof
 
 _ASSUMPTIONS = (
-    "it depends on its arguments alone, and runs as in training, in one process, on contiguous CPU tensors. "
+    "each side depends on its arguments alone, and runs as in training, in one process, on contiguous CPU tensors. "
     "Rounding, overflow, NaN and metrics are left to the sampled cases"
 )
 
@@ -23,7 +23,7 @@ def proof_rows(proof: Proof, reference: str) -> Iterator[tuple[str, str]]:
         yield "Proof", f"bounded. {_claim(proof, reference)} No further, as {proof.reason}."
     elif proof.status == "proved":
         yield "Proof", f"proved. {_claim(proof, reference)}"
-        yield "Assumed", _ASSUMPTIONS
+        yield "The proof assumes", _ASSUMPTIONS
 
 
 def proof_details(proof: Proof) -> list[Facts]:

@@ -105,7 +105,7 @@ class Tracer:
         with watch.watching():
             try:
                 with Functions(run, watch.sees_lengths), Dispatch(run):
-                    value = call.forward_and_backward()
+                    value = call.forward_and_backward(watch)
                 with run.unwatched():
                     parts = tuple(call.parts(value))
                 run.doubt = run.doubt or watch.caught
@@ -152,11 +152,14 @@ class _Call:
         self.leaves = {item.name: self.given[item.name] for item in interface.differentiable if item.name in self.given}
         self.inputs: dict[str, torch.Tensor] = {}
 
-    def forward_and_backward(self) -> torch.Tensor:
+    def forward_and_backward(self, watch: Watch) -> torch.Tensor:
         for leaf in self.leaves.values():
             leaf.requires_grad_()
         self.inputs = {name: tensor.clone() for name, tensor in self.given.items()}
-        value: torch.Tensor = self.runner.forward(self.case, dict(self.inputs)).value
+        try:
+            value: torch.Tensor = self.runner.forward(self.case, dict(self.inputs)).value
+        finally:
+            watch.after_forward()
         returned = value.detach().clone()
         if self.leaves and value.requires_grad:
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():

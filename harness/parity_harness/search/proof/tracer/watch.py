@@ -26,7 +26,8 @@ from parity_harness.trainers import PROJECTS
 # These tell a symbol from a real number or tensor, or reach outside the call.
 _BUILTINS = ("type", "id", "hash", "open", "eval", "exec", "globals", "__import__")
 _DEVICE = re.compile(r"(cpu|cuda|mps|npu|xpu)(:\d*)?")
-# Python's own protocols raise these. Any other error that is caught may have been the tracer's doing.
+# Python's own protocols raise these, and checkpointing one of its own.
+# Any other error that is caught may have been the tracer's doing.
 _ROUTINE = (AttributeError, KeyError, StopIteration, GeneratorExit, ImportError)
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
 _MISSING = object()
@@ -64,8 +65,17 @@ class Watch:
         for (_, name), (namespace, before) in self._globals.items():
             if before != self._snapshot(namespace.get(name, _MISSING)):
                 self.kept = f"it keeps something in {name} from one call to the next"
-        if any(before != self._snapshot(value) for value, before in self._objects):
-            self.kept = self.kept or "it keeps something from one call to the next"
+        self._compare_objects()
+
+    def after_forward(self) -> None:
+        """Take what the convention has changed since the function returned as no doing of the function's."""
+        with self.run.unwatched(), torch._C.DisableTorchFunction():
+            self._objects = [(value, self._snapshot(value)) for value, _ in self._objects]
+
+    def _compare_objects(self) -> None:
+        with torch._C.DisableTorchFunction():
+            if any(before != self._snapshot(value) for value, before in self._objects):
+                self.kept = self.kept or "it keeps something from one call to the next"
 
     def sees_lengths(self, frame: FrameType) -> bool:
         return not frame.f_globals.get("__name__", "").startswith(("torch.", f"{__package__}.paths"))
@@ -89,7 +99,9 @@ class Watch:
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> Any:
         if event == "line" and (risk := self._risks[frame.f_code].get(frame.f_lineno)):
             self.run.suspect(risk, frame)
-        if event == "exception" and not issubclass(arg[0], _ROUTINE):
+        if event == "return" and not self._is_nested(frame):
+            self._compare_objects()
+        if event == "exception" and not issubclass(arg[0], _ROUTINE) and arg[0].__module__ != "torch.utils.checkpoint":
             self.caught = self.caught or self.run.placed(f"it catches a {arg[0].__name__}", frame)
         return self._on_event
 
