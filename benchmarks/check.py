@@ -33,6 +33,7 @@ def commands(folder: Path) -> dict[str, list[str]]:
         "parity --help": [*PARITY, "--help"],
         "check, recorded": [*PARITY, "check"],
         "check, live": live,
+        "check --prove, live": [*live, "--prove"],
         "check, live, 10 times the seeds": [*live, "--seeds", "120"],
         "vet, prime-rl": [*PARITY, "vet", "--upstream-rev", "v0.8.0"],
         "history, 825 commits": [*PARITY, "history", "f870f3cbd..559b44772"],

@@ -80,8 +80,7 @@ class Instances:
 
     def loss(self, trainer: Any, batch: Batch) -> Returned:
         logged: dict[str, list[Any]] = defaultdict(list)
-        trainer._metrics = _ByMode(logged)
-        trainer._stored_metrics = {"train": logged}
+        trainer._metrics = trainer._stored_metrics = _ByMode(logged)
         with ExitStack() as stack:
             trainer.model = _Model(batch.logprobs, batch.entropies, stack)
             trainer.ref_model = _Model(batch.ref_logprobs, None, stack)
