@@ -121,8 +121,12 @@ class Server:
 
     def observe(self, calls: Sequence[Call], alteration: Alteration | None = None) -> list[Observation]:
         watch = Altered(alteration) if alteration else None
-        with nullcontext() if self.function.is_upstream or self.function.edited else self.coverage:
-            observations = [self.runner.observe(case, invariance, watch) for case, invariance in calls]
+        has_own_lines = not (self.function.is_upstream or self.function.edited)
+        observations = []
+        for case, invariance in calls:
+            # Counting lines doubles the cost of a call, and the first seed comes with all the unusual cases.
+            with self.coverage if has_own_lines and case.seed == 0 else nullcontext():
+                observations.append(self.runner.observe(case, invariance, watch))
         if uses_tf32(self.device):
             raise ParityError(
                 f"{self.who.capitalize()} switched TF32 on. Every contract needs it off: remove that line."
