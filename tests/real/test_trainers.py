@@ -3,10 +3,12 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
+from parity_harness.jobs.diff import diff
 from parity_harness.model.case import Totals
 from support import ROOT
 from support.checks import assert_code, assert_error, command, said
@@ -215,7 +217,8 @@ def test_trl_beside_its_installed_dependencies(trainers_python):
         ("skyrl:grpo", "skyrl-0.4.0", "skyrl-0.5.0", "grpo_norm_by_std True -> False"),
     ],
 )
-def test_drift_between_releases(wheels, target, before, after, words):
+def test_drift_between_releases(wheels, monkeypatch, target, before, after, words):
+    monkeypatch.setattr("parity_cli.commands.diff.diff", partial(diff, stop_early=True))  # as `history` compares
     run = command("diff", wheels[before], wheels[after], "--target", target, "--seeds", 1)
     assert words in assert_code(run, 1).stdout
 

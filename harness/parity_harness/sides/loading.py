@@ -106,7 +106,7 @@ def _parameters(function: Any) -> Sequence[str]:
 def _import_upstreams(where: str, function: Function) -> ModuleType:
     assert function.upstream is not None
     if not torch.cuda.is_available():  # a trainer takes a GPU for granted, where any device would do
-        torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign, assignment]
+        torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign]
     name = function.upstream.module_at(where) if _is_path(where) else where
     if name is None:
         raise ParityError(f"{function.origin.revision} has no file {where}. Give its path from the repository's top.")

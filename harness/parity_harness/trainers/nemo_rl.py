@@ -10,9 +10,9 @@ from typing import Any
 from parity_harness.model.function import Project
 from parity_harness.model.interface import BATCH, ROWS, Field, Interface
 from parity_harness.trainers.base import Arguments, Call, Context, Returned
-from parity_harness.trainers.callee import Method, signature
+from parity_harness.trainers.callee import signature
 from parity_harness.trainers.source.code import Code, Lineage, first_module, lineage_of, methods, parameters
-from parity_harness.trainers.source.convention import TOTALS, Reading, StepConvention
+from parity_harness.trainers.source.convention import TOTALS, Reading, StepConvention, class_of
 from parity_harness.trainers.source.imported import Imported
 from parity_harness.trainers.source.options import Known, lookup_defaults, of_class, of_value, of_yaml
 from parity_stubs.config import find_class
@@ -81,11 +81,11 @@ class NemoClippedPg(StepConvention):
         return self._read(tree, lineage_of(tree, self.entry(tree), "ClippedPGLossFn"))
 
     def read_loaded(self, tree: Imported, loaded: Any, target: str) -> Reading:
-        return self._read(tree, tree.lineage(_class_of(loaded)))
+        return self._read(tree, tree.lineage(class_of(loaded)))
 
     def accepts(self, loaded: Any, context: Context) -> bool:
-        owner = _class_of(loaded)
-        calls = [vars(item).get("__call__") for item in owner.__mro__] if isinstance(owner, type) else []
+        owner = class_of(loaded)
+        calls = [vars(item).get("__call__") for item in owner.__mro__] if owner is not None else []
         return any("data" in signature(call) for call in calls if call)
 
     def bind(self, loaded: Any, interface: Interface, context: Context) -> Call:
@@ -94,7 +94,7 @@ class NemoClippedPg(StepConvention):
         from parity_harness.trainers.staging.logits import AlreadyNormalised, as_logits
         from parity_harness.trainers.staging.step import led, loss_and_metrics, token_ids, totals_of
 
-        owner, reading = _class_of(loaded), self.reading(loaded, interface, context)
+        owner, reading = class_of(loaded), self.reading(loaded, interface, context)
         first, *others = reading.interface.parameters
         takes_logits = first.endswith("logits")
         if takes_logits:  # those releases ask whether the logits are a DTensor, and never import it
@@ -157,7 +157,3 @@ class NemoClippedPg(StepConvention):
                 declared[name] = known if is_untyped else replace(option, default=known.default, required=False)
                 declared[name] = replace(declared[name], nullable=known.nullable or option.nullable)
         return declared
-
-
-def _class_of(loaded: Any) -> Any:
-    return loaded.owner if isinstance(loaded, Method) else loaded

@@ -12,9 +12,9 @@ from parity_harness.model.case import Totals
 from parity_harness.model.function import Project
 from parity_harness.model.interface import BATCH, Field, Interface
 from parity_harness.trainers.base import Arguments, Call, Context, Returned
-from parity_harness.trainers.callee import Method, signature
+from parity_harness.trainers.callee import signature
 from parity_harness.trainers.source.code import Code, Lineage, first_module, lineage_of, methods, words_in
-from parity_harness.trainers.source.convention import TOTALS, Reading, StepConvention
+from parity_harness.trainers.source.convention import TOTALS, Reading, StepConvention, class_of
 from parity_harness.trainers.source.imported import Imported
 from parity_harness.trainers.source.options import Known, of_flags, of_signature
 from parity_stubs.errors import ParityError
@@ -57,11 +57,11 @@ class OpenRlhfPolicy(StepConvention):
         return self._read(tree, lineage_of(tree, self.entry(tree), "PolicyLoss"))
 
     def read_loaded(self, tree: Imported, loaded: Any, target: str) -> Reading:
-        return self._read(tree, tree.lineage(_class_of(loaded)))
+        return self._read(tree, tree.lineage(class_of(loaded)))
 
     def accepts(self, loaded: Any, context: Context) -> bool:
-        owner = _class_of(loaded)
-        if not isinstance(owner, type) or context.function.roles:
+        owner = class_of(loaded)
+        if owner is None or context.function.roles:
             return False
         is_subclass = any(ancestor.__module__ == OPENRLHF.module for ancestor in owner.__mro__)
         return is_subclass or {"action_mask", "rollout_log_probs"} <= signature(getattr(owner, "forward", None)).keys()
@@ -71,7 +71,7 @@ class OpenRlhfPolicy(StepConvention):
 
         from parity_harness.trainers.staging import step
 
-        tree, owner = Imported(context.function, OPENRLHF.package), _class_of(loaded)
+        tree, owner = Imported(context.function, OPENRLHF.package), class_of(loaded)
         defaults = self.read_loaded(tree, loaded, self.name).defaults
         module, trainer_class, method = _step(tree)
         run = getattr(getattr(importlib.import_module(module.source.module), trainer_class), method.name)
@@ -143,10 +143,6 @@ class _Actor:
         pass
 
 
-def _class_of(loaded: Any) -> Any:
-    return loaded.owner if isinstance(loaded, Method) else loaded
-
-
 def _constructor(tree: Tree, lineage: Lineage) -> dict[str, Option]:
     """Return the options that a class is built with, among them those that it hands on in `**kwargs`."""
     found: dict[str, Option] = {}
@@ -168,12 +164,12 @@ def _passed_on(module: Module, flags: Mapping[str, Option]) -> Iterator[tuple[st
 
 def _step(tree: Tree) -> tuple[Module, str, ast.FunctionDef]:
     """Return the method that calls the loss, with its module and the name of its class."""
-    for name in ("openrlhf.trainer.ray.ppo_actor", "openrlhf.trainer.ppo_trainer"):
-        module = find_module(tree, name)
-        for owner in module.node.body if module else ():
-            for node in owner.body if isinstance(owner, ast.ClassDef) else ():
-                is_step = isinstance(node, ast.FunctionDef) and node.name.startswith("training_step")
-                if module and isinstance(node, ast.FunctionDef) and is_step and "actor_loss_fn" in words_in([node]):
+    modules = (find_module(tree, f"openrlhf.trainer.{name}") for name in ("ray.ppo_actor", "ppo_trainer"))
+    places = [(module, node) for module in modules if module for node in module.node.body]
+    for module, owner in ((module, node) for module, node in places if isinstance(node, ast.ClassDef)):
+        for name in ("training_step", "training_step_actor"):
+            for _, node in methods([(module, owner)], name):
+                if "actor_loss_fn" in words_in([node]):
                     return module, owner.name, node
     raise ParityError("it has no training_step that calls actor_loss_fn.")
 

@@ -50,8 +50,10 @@ _FIELDS = (
     Field("rollout_logprobs", "sampler", BATCH, optional=True),
     Field("entropy", "entropy", BATCH, optional=True),
 )
-_FAKED = ("PolicyLossRegistry", "register_policy_loss", "score_centering_weight", "score_centering_loss_inputs")
-_FAKED += ("score_centering_metrics", "compute_minibatch_rollout_logprob_diff_metrics")
+_FAKED = (
+    *("PolicyLossRegistry", "register_policy_loss", "score_centering_weight", "score_centering_loss_inputs"),
+    *("score_centering_metrics", "compute_minibatch_rollout_logprob_diff_metrics"),
+)
 _ROWS_OF_A_PROMPT = 2
 
 
@@ -107,7 +109,8 @@ class SkyRlLoss(StepConvention):
 
         def call(arguments: Arguments) -> Returned:
             inputs, config = arguments.inputs, step.nested_config({**defaults, **arguments.options})
-            mask, advantages, metrics = inputs["loss_mask"], inputs["advantages"], {}
+            mask, advantages = inputs["loss_mask"], inputs["advantages"]
+            metrics: dict[str, Any] = {}
             totals = step.totals_of(arguments, mask)
             if reduce is not None:
                 advantages = advantages * _row_factors(reduce, config, mask, totals, arguments.totals is None).to(

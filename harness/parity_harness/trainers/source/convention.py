@@ -6,11 +6,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from parity_harness.model.function import Description
 from parity_harness.model.interface import Interface
 from parity_harness.trainers.base import Context, Convention
+from parity_harness.trainers.callee import Method
 from parity_harness.trainers.source.code import Code
 from parity_harness.trainers.source.imported import Imported
 from parity_harness.trainers.source.options import of_value
@@ -43,7 +44,7 @@ class Reading:
 class StepConvention(Convention):
     """Its calls give what is back-propagated for the micro-batch, before the ranks are averaged."""
 
-    unused_packages = HEAVY_PACKAGES
+    unused_packages: ClassVar[tuple[str, ...]] = HEAVY_PACKAGES
 
     @abstractmethod
     def read(self, tree: Tree, target: str) -> Reading:
@@ -85,3 +86,9 @@ class StepConvention(Convention):
 
     def _interface(self, tree: Tree, target: str) -> Interface:
         return self.read(tree, target).interface
+
+
+def class_of(loaded: Any) -> Any:
+    """Return the class that was named, by itself or by one of its methods. Return None for a function."""
+    owner = loaded.owner if isinstance(loaded, Method) else loaded
+    return owner if isinstance(owner, type) else None

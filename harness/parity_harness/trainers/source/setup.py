@@ -45,9 +45,13 @@ def setup_steps(lineage: Lineage, method: str, wanted: Collection[str], given: C
 
 
 def assigned(node: ast.AST) -> tuple[set[str], set[str]]:
-    """Return the attributes and the variables that some code sets."""
+    """Return the attributes and the variables that some code sets or fills."""
     targets = [item for item in ast.walk(node) if isinstance(getattr(item, "ctx", None), ast.Store)]
-    attributes = {item.attr for item in targets if isinstance(item, ast.Attribute)}
+    filled = [item.value for item in targets if isinstance(item, ast.Subscript)]
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(owner, "update" | "append" | "extend" | "add"))):
+            filled.append(owner)
+    attributes = {item.attr for item in (*targets, *filled) if isinstance(item, ast.Attribute)}
     return attributes, {item.id for item in targets if isinstance(item, ast.Name)}
 
 

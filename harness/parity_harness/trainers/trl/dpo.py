@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from parity_harness.model.interface import BATCH, Field
 from parity_harness.trainers.base import Arguments
@@ -15,7 +15,7 @@ from parity_stubs.option import Need, Option
 if TYPE_CHECKING:
     from parity_harness.trainers.trl.instance import Batch
 
-_ANSWERS = ("chosen", "rejected")
+_ANSWERS: tuple[Literal["chosen", "rejected"], ...] = ("chosen", "rejected")
 # The trainer refuses any divergence but the default with these.
 _NO_DIVERGENCE = ("nca_pair", "bco_pair", "sppo_hard", "aot", "aot_unpaired", "apo_zero", "apo_down")
 

@@ -28,7 +28,7 @@ from parity_harness.trainers.source.code import (
     parameters,
     words_in,
 )
-from parity_harness.trainers.source.convention import TOTALS, Reading, StepConvention
+from parity_harness.trainers.source.convention import TOTALS, Reading, StepConvention, class_of
 from parity_harness.trainers.source.imported import Imported
 from parity_harness.trainers.source.options import Known, of_class, of_signature, of_value
 from parity_harness.trainers.source.setup import Step, setup_steps
@@ -48,14 +48,17 @@ SWITCHED_OFF = (
     *("aux_loss_enabled", "use_liger_loss", "use_liger_kernel", "is_encoder_decoder", "is_vision_model", "_is_vlm"),
     *("padding_free", "use_logits_to_keep", "use_adaptive_entropy", "use_weighting", "_peft_has_been_casted_to_bf16"),
 )
-_SUPPLIED = (*SWITCHED_OFF, "args", "model", "ref_model", "accelerator", "_metrics", "_tp_size", "padding_value")
-_SUPPLIED += ("pad_token_id", "router_aux_loss_coef", "aux_loss_coef")
+_SUPPLIED = (
+    *SWITCHED_OFF,
+    *("args", "model", "ref_model", "accelerator", "_metrics", "_tp_size", "padding_value"),
+    *("pad_token_id", "router_aux_loss_coef", "aux_loss_coef"),
+)
 _FAKED = (*LOGPROB_METHODS, "compute_liger_loss", "_compute_loss_liger", "profiling_decorator", "null_ref_context")
 # Methods that shape the batch before the loss sees it.
 _BEFORE_THE_LOSS = ("_generate_and_score_completions", "_prepare_inputs", "training_step")
 # Options that only tune what another one switches on.
 _TUNING = re.compile(r"(vllm|sapo|vespo|discopop|f_alpha)_\w+|use_bias_correction_kl|max_completion_length")
-HELD = "|".join((*SWITCHED_OFF, *_SUPPLIED, "temperature", "gradient_\\w+", "per_device_\\w+", "generation_batch_size"))
+HELD = "|".join((*_SUPPLIED, "temperature", "gradient_\\w+", "per_device_\\w+", "generation_batch_size"))
 
 
 @dataclass(frozen=True)
@@ -101,12 +104,12 @@ class TrlTrainer(StepConvention):
         return self._read(tree, lineage_of(tree, first_module(tree, self._module_name), f"{self.algorithm}Trainer"))
 
     def read_loaded(self, tree: Imported, loaded: Any, target: str) -> TrainerReading:
-        if (owner := _class_of(loaded)) is not None:
+        if (owner := class_of(loaded)) is not None:
             return self._read(tree, tree.lineage(owner))
         return self._read(tree, self.read(tree, target).lineage, tree.definition(loaded))
 
     def accepts(self, loaded: Any, context: Context) -> bool:
-        owner = _class_of(loaded)
+        owner = class_of(loaded)
         if owner is None:
             return list(signature(loaded))[1:3] == ["model", "inputs"]
         if isinstance(loaded, Method) and loaded.name not in ("compute_loss", "_compute_loss"):
@@ -125,6 +128,8 @@ class TrlTrainer(StepConvention):
         unrun = [name for name in _BEFORE_THE_LOSS if methods(own, name)]
         unrun += [name for name in LOGPROB_METHODS if without_super(own, name)]
         skipped = [f"the adapter's {name}, which is not run" for name in unrun]
+        if "global_step" in reading.code.words:
+            skipped.append("any step but the first (global_step is 0)")
         interface = replace(interface, fields=(*interface.fields, *added), unchecked=(*interface.unchecked, *skipped))
         upstream = self.read(Imported(context.function, TRL.package), self.name)
         return Description(interface, tuple(_ignored_options(reading, upstream, context)))
@@ -134,7 +139,7 @@ class TrlTrainer(StepConvention):
 
         reading = self.reading(loaded, interface, context)
         assert isinstance(reading, TrainerReading)
-        instances = Instances(reading, _class_of(loaded), loaded)
+        instances = Instances(reading, class_of(loaded), loaded)
 
         def call(arguments: Arguments) -> Returned:
             batch = self.batch(arguments)
@@ -221,11 +226,6 @@ def without_super(lineage: Lineage, method: str) -> Lineage:
     return [place for place in lineage for _, node in methods([place], method) if method not in words_in([node])]
 
 
-def _class_of(loaded: Any) -> type | None:
-    owner = loaded.owner if isinstance(loaded, Method) else loaded
-    return owner if isinstance(owner, type) else None
-
-
 def _own_options(tree: Tree, lineage: Lineage, steps: list[Step]) -> Iterator[tuple[str, Option]]:
     """Yield the arguments that a subclass's constructor adds, by name or through `kwargs.pop`."""
     for step in steps:
@@ -248,9 +248,9 @@ def _is_divided(lineage: Lineage) -> bool:
             match item:
                 case ast.Assign([ast.Name("loss_is_scaled_for_ga")], ast.Constant(bool(is_scaled))):
                     return not is_scaled
-    for _, node in methods(lineage, "__init__"):
-        for item in ast.walk(node):
-            match item:
+    for _, constructor in methods(lineage, "__init__"):
+        for part in ast.walk(constructor):
+            match part:
                 case ast.keyword("compute_loss_func", ast.Constant(str())):
                     return False
                 case ast.Assign([ast.Attribute(attr="compute_loss_func")], ast.Constant(str())):
