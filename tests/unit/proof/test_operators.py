@@ -81,6 +81,7 @@ FOR_EVERY_LENGTH = {
     "selection": lambda x, y, m, k: torch.where(x >= y, x, k) + x.masked_fill(m, k) + x.nan_to_num(),
     "means": lambda x, y, m, k: x.mean(-1, keepdim=True) * y + x.mean() * x.sum(0) + x.flatten().mean(),
     "lengths": lambda x, y, m, k: x / x.shape[-1] + x / len(x) + x * y.numel() + x / m.sum().clamp(min=1).item(),
+    "sizes": lambda x, y, m, k: x.view(len(x), -1) * torch.ones(len(x), x.size(1)) + x.new_ones(x.shape).sum(),
     "indexing": lambda x, y, m, k: (x[m] * y[m]).mean() + x.masked_select(~m).sum() + x[m][y[m] < 0].sum() * x,
     "rows": lambda x, y, m, k: x.sum(1)[m.any(1)].mean() + x[m.all(1)].sum() + x * m.count_nonzero(),
     "products": lambda x, y, m, k: (

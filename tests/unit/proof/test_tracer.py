@@ -45,6 +45,7 @@ def catches_an_error(x, y, m, k):
         (lambda x, y, m, k: x[:, :4096].sum(), "slices the tokens"),
         (lambda x, y, m, k: x[0].sum(), "by their position"),
         (lambda x, y, m, k: sum(row.sum() for row in x), "by their position"),
+        (lambda x, y, m, k: x.sum() * ([1] * len(x))[-1] * torch.ones(len(x), 1).mean(), "counts or indexes"),
         (lambda x, y, m, k: x.squeeze().sum(), "squeezes"),
         (lambda x, y, m, k: (x.T.flatten() * y.flatten()).sum(), "regroups"),
         (lambda x, y, m, k: (x[:, None] * y[..., None]).sum(), "pairs tokens"),

@@ -125,6 +125,8 @@ class Prover:
         bound = None
         differing: list[_Open] = []
         with suppress(TooMuchWork):
+            for shape in self._shapes:  # most faults show in the first variant
+                self._differing(unsettled[:1], shape)
             for shape, covered in self._shapes.items():
                 # A difference that is too small to confirm on one token may show on two.
                 is_last = bool(differing)

@@ -25,10 +25,14 @@ class TracedSide:
     interface: Interface
     fresh: ForkedSide
     real: ForkedSide
+    _traced: dict[str, Formula] = field(default_factory=dict)
     _checked: dict[Formula, bool] = field(default_factory=dict)
 
     def formula(self, variant: Variant, shape: Shape | None) -> Formula:
-        return self.checked(self.fresh.ask("formulas", [variant], shape)[0], variant, shape)
+        key = repr((variant, shape))
+        if key not in self._traced:
+            self._traced[key] = self.checked(self.fresh.ask("formulas", [variant], shape)[0], variant, shape)
+        return self._traced[key]
 
     def checked(self, formula: Formula, variant: Variant, shape: Shape | None) -> Formula:
         """Cast doubt on a formula that a real run contradicts. Rounding in 16 bits would hide too much to tell."""

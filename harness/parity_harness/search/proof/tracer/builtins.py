@@ -1,4 +1,4 @@
-"""`float`, `int` and `len` as the traced code sees them. The real ones would insist on a plain number."""
+"""`float`, `int`, `len` and torch's factories as the traced code sees them. The real ones need plain numbers."""
 
 from __future__ import annotations
 
@@ -45,6 +45,19 @@ def _len(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
 
 
+def _taking_sizes_apart(factory: Any, leading: int) -> Any:
+    """torch takes a symbol in `ones((rows, tokens))`, and not in `ones(rows, tokens)`."""
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        sizes = args[leading:]
+        return factory(*args[:leading], *([sizes] if len(sizes) > 1 else sizes), **kwargs)
+
+    return function
+
+
+_FACTORIES = ("zeros", "ones", "empty")
+FACTORIES = {name: _taking_sizes_apart(getattr(torch, name), 0) for name in _FACTORIES}
+METHODS = {f"new_{name}": _taking_sizes_apart(getattr(torch.Tensor, f"new_{name}"), 1) for name in _FACTORIES}
 SHADOWS: dict[str, Any] = {
     "float": _Conversion("float", (), {"real": float}),
     "int": _Conversion("int", (), {"real": int}),

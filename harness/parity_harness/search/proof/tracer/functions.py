@@ -62,6 +62,9 @@ class Functions(TorchFunctionMode):
 
     def _call(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Any:
         run = self.run
+        if name in TAKE_SIZES:
+            run.lengths_read.pop((caller, caller.f_lasti), None)
+        run.refuse_lengths_read()
         is_torchs = caller.f_globals.get("__name__", "").startswith("torch.")
         if name in ("shape", "size", "numel", "nelement", "__len__"):
             return self._sizes(name, func(*args, **kwargs), args[0], caller)

@@ -16,6 +16,8 @@ from parity_harness.search.proof import operators, terms
 from parity_harness.search.proof.terms import ZERO, Term
 from parity_harness.search.proof.tracer.run import Run
 
+_COUNTS = "it counts or indexes by a number that varies"
+
 
 def number(run: Run, term: Term, is_integer: bool) -> Any:
     """Return a plain number if the term is constant."""
@@ -99,6 +101,15 @@ class Number:
         self.run.suspect("it turns a number into text")
         return "<number>"
 
+    def __index__(self) -> int:
+        """torch asks this of the sizes in `torch.ones(rows, tokens)`, before the tracer gets the call."""
+        size = self.run.axes.size_counting(self.term) if self.is_whole else None
+        if size is None:
+            self.run.escape(_COUNTS)
+        caller = sys._getframe(1)
+        self.run.lengths_read.setdefault((caller, caller.f_lasti), self.run.placed(_COUNTS))
+        return size
+
     def __neg__(self) -> Any:
         return number(self.run, -self.term, self.is_whole)
 
@@ -132,7 +143,7 @@ class Number:
     __eq__ = _comparison(operators.equal)
     __ne__ = _comparison(operators.unequal)
     __float__ = __array__ = __complex__ = _escaping("it hands a number to code outside torch")
-    __int__ = __index__ = __floor__ = __ceil__ = __trunc__ = _escaping("it counts or indexes by a number that varies")
+    __int__ = __floor__ = __ceil__ = __trunc__ = _escaping(_COUNTS)
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __divmod__ = _escaping("it divides with a remainder")
     __hash__ = _escaping("it uses a number as a key")
 

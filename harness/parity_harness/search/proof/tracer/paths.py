@@ -117,8 +117,8 @@ class Tracer:
                     run.doubt = None
             except (SystemExit, StandInUsed):
                 return Path(ONE, doubt="it has a branch that cannot run here")
-        if run.has_escaped:
-            return Path(ONE, doubt=run.doubt or "it cannot be traced")
+        if run.has_escaped or run.lengths_read:
+            return Path(ONE, doubt=run.doubt or next(iter(run.lengths_read.values()), "it cannot be traced"))
         return Path(ONE, parts, raises, run.doubt)
 
 

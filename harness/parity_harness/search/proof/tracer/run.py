@@ -38,6 +38,8 @@ class Run:
         self.branches: dict[Term, bool] = {}
         self.doubt: str | None = None
         self.has_escaped = False
+        # The calls that were given a length as a plain number, and have not turned out to be torch's.
+        self.lengths_read: dict[tuple[FrameType, int], str] = {}
         self._forced = forced
         self._signs: dict[Term, Signs] = {}
         self._salt = salt
@@ -99,6 +101,11 @@ class Run:
         self.suspect(reason)
         self.has_escaped = True
         raise Escape
+
+    def refuse_lengths_read(self) -> None:
+        for reason in self.lengths_read.values():
+            self.doubt = self.doubt or reason
+            self.escape(reason)
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:

@@ -65,7 +65,10 @@ class Snapshot:
         if isinstance(value, dict) and type(value).__module__.startswith("parity_harness."):
             return  # a convention makes it for one call, as it does the table that a trainer logs to
         if isinstance(value, ModuleType):
-            self._note(value.__name__, value.__name__)
+            if not type(value.__loader__).__module__.startswith(
+                "parity_stubs."
+            ):  # it may have no file until it is used
+                self._note(value.__name__, value.__name__)
         elif isinstance(value, FunctionType | BuiltinFunctionType | MethodType):
             yield from self._held_by_function(value)
         elif isinstance(value, type):

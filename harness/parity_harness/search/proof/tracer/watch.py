@@ -13,14 +13,14 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import CodeType, FrameType, ModuleType
 from typing import Any
-from unittest import mock
 
 import torch
 
-from parity_harness.search.proof.tracer.builtins import SHADOWS
+from parity_harness.search.proof.tracer.builtins import FACTORIES, METHODS, SHADOWS
 from parity_harness.search.proof.tracer.numbers import MATH
 from parity_harness.search.proof.tracer.run import Run
 from parity_harness.search.proof.tracer.state import OUTSIDE, Snapshot, is_pure
+from parity_harness.search.proof.tracer.tensors import Symbolic
 from parity_harness.trainers import PROJECTS
 
 # These tell a symbol from a real number or tensor, or reach outside the call.
@@ -54,7 +54,10 @@ class Watch:
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(mock.patch.dict(vars(math), MATH))
+            for owner, lent in ((math, MATH), (torch, FACTORIES), (Symbolic, METHODS)):
+                for name, function in lent.items():
+                    stack.callback(setattr, owner, name, getattr(owner, name))
+                    setattr(owner, name, function)
             stack.callback(sys.settrace, sys.gettrace())
             sys.settrace(self._on_call)
             yield
