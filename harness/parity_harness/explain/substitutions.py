@@ -39,7 +39,8 @@ def _dual_clip(evidence: Evidence) -> Iterator[tuple[Cause, Change]]:
     """The candidate need not take the option at all."""
     for option in evidence.comparison.reference_takes.options:
         if concept_of(option.name, option.default, takes_rewards=False) == "dual_clip":
-            text = f"no dual clip: where the advantage is negative, {evidence.names.reference} caps the ratio at {option.name}"
+            reference = evidence.names.reference
+            text = f"no dual clip: where the advantage is negative, {reference} caps the ratio at {option.name}"
             yield Cause("clamp", text), partial(Case.with_options, options={option.name: UNLIMITED})
 
 

@@ -23,7 +23,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Recording:
-    """`uses_float32` is true if the reference does so on float64 inputs. `left_out` counts cases it could not answer."""
+    """`uses_float32` is true if the reference does so on float64 inputs. `left_out` counts cases with no answer."""
 
     origin: Origin
     interface: Interface

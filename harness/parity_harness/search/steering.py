@@ -92,7 +92,7 @@ class Steering:
             known = {position for _, position in found}
             novel = [root for place, root in roots(self.candidate, lines).items() if place not in found]
             found |= {root.place: root for root in novel}
-            # A window may need two conditions at once. So search again, from just beyond the candidate's own thresholds.
+            # A window may need two conditions at once. So search again, just beyond the candidate's own thresholds.
             if beyond := _beyond([root for root in novel if root.place[1] not in known]):
                 found |= roots(self.candidate, self._lines(beyond))
         yield from self._settled([root.line.at(_around(root)) for root in found.values()], options)

@@ -99,7 +99,7 @@ class Mapper:
         for test in tests:
             for ours in self.candidate.fields:
                 free = [item for item in self.reference.fields if item.name not in found.values()]
-                fitting = [theirs for theirs in free if ours.name not in found and test(ours, theirs)]  # type: ignore[no-untyped-call]
+                fitting = [theirs for theirs in free if ours.name not in found and test(ours, theirs)]
                 if len(fitting) > 1 and not ours.optional:
                     raise ParityError(
                         f"{ours.name} could be {self.names.reference}'s {fitting[0].name} or its {fitting[1].name}. "
@@ -118,7 +118,8 @@ class Mapper:
         if lacking and (len(lacking) == len(main) or any(item.name not in inputs for item in extra)):
             taken = ", ".join(f"{item.name} as {item.role}" for item in self.candidate.fields)
             raise ParityError(
-                f"{self.names.reference.capitalize()} takes {lacking[0].name}, and {self.names.candidate} takes nothing "
+                f"{self.names.reference.capitalize()} takes {lacking[0].name}, and {self.names.candidate} takes "
+                "nothing "
                 f"of that kind ({taken}). Name another reference, or add --input NAME={lacking[0].role}."
             )
 

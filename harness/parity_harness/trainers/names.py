@@ -78,7 +78,7 @@ _NUMBER = re.compile(r"(^|_)(clip\w*|eps\w*|coeff?|tau|beta|alpha|delta|temp(era
 
 
 def role_of(name: str) -> Role | None:
-    """Return the role that a name has on its own. The record that it lies in, as in `ref.logps`, may say whose it is."""
+    """Return the role that a name has on its own. Its record, as in `ref.logps`, may say whose it is."""
     record, _, name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().rpartition(".")
     if _SWITCH.match(name):
         return None

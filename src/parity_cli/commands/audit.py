@@ -54,7 +54,8 @@ def command(**given: Any) -> Report:
         warnings=[*clean.warnings, *([Message(warning)] if survivors else [])],
         blocks=[
             Text(
-                f"The adapter passes {result.clean.score.run:,} cases. Of {total} mutants of the code that runs, {summary}."
+                f"The adapter passes {result.clean.score.run:,} cases. "
+                f"Of {total} mutants of the code that runs, {summary}."
             ),
             *([Table(("line", "change"), [_row(m) for m in survivors], "Survivors", 2)] if survivors else []),
             *_never_ran(not_run),

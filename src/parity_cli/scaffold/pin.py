@@ -18,7 +18,7 @@ from parity_stubs.errors import ParityError
 
 @dataclass(frozen=True)
 class Pin:
-    """The settings to save, by their names in `Settings`, what each pin was resolved from, and what the user must know."""
+    """The settings to save, by their names in `Settings`, what each pin came from, and what the user must know."""
 
     values: dict[str, Any]
     origins: dict[str, Origin]
@@ -66,8 +66,8 @@ def _pin_upstream(given: Mapping[str, str], existing: Mapping[str, Any] | None, 
     notes = []
     if unnamed:
         notes.append(
-            f"No --adapter was given, so the gate checks {BUNDLED_ADAPTER}. Unless you have a module of that name, that is "
-            "the loss bundled with parity and not yours. Set `adapter` in pyproject.toml."
+            f"No --adapter was given, so the gate checks {BUNDLED_ADAPTER}. Unless you have a module of that name, "
+            "that is the loss bundled with parity and not yours. Set `adapter` in pyproject.toml."
         )
     if asked.upstream_repo is None and os.environ.get(project.variable):
         fallback = configured or project.url

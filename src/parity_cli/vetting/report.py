@@ -89,7 +89,9 @@ def _finding(broken: Broken, result: Vetted, vetting: Vetting) -> Message:
     if broken.case is not None and broken.law != "dead_option":
         first, *others = [*breach.shown.values()] or [Observation()]
         data |= example_data(Example(broken.case, None, first, others[0] if others else first), interface)
-    return Message(f"{broken.law}: {breach.message.rstrip('.')}.", [*blocks, Facts(facts)], data, *_place(broken, result))
+    return Message(
+        f"{broken.law}: {breach.message.rstrip('.')}.", [*blocks, Facts(facts)], data, *_place(broken, result)
+    )
 
 
 def _warning(broken: Broken, result: Vetted) -> Message:

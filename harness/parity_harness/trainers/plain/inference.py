@@ -207,7 +207,7 @@ def _rank(leaf: Slot, field: Field) -> int | None:
 def _forms(
     field: Field, base: tuple[str, ...], leaf: Slot, reference: Interface | None, is_numpy: bool
 ) -> Iterator[Field]:
-    """Yield the forms that one input could have. `~mask` and `x[mask]` go silently wrong on integers, so bool is first."""
+    """Yield an input's possible forms. `~mask` and `x[mask]` go silently wrong on integers, so bool is first."""
     namesake = next((other for other in reference.fields if other.name == field.name), None) if reference else None
     axes = _axes(field, base)
     if re.search(r"""\[[\w.]+, ?['"] ?\w+['"]\]""", leaf.annotation) or (namesake and namesake.axes == ROWS):
