@@ -215,9 +215,10 @@ class Logprobs(FromLogits):
 def _factors(rng: Rng, like: Array, dtype: str) -> dict[str, Array]:
     """Return hidden states, a head and a bias, with the logits that the first two give."""
     width = pick(rng, (1, 3, 8))
-    hidden = round_to(rng.standard_normal((like.shape[0], like.shape[1], width)), dtype)
-    head = round_to(np.asarray(like.std()) * rng.standard_normal((like.shape[2], width)) / np.sqrt(width), dtype)
-    bias = round_to(rng.standard_normal(like.shape[2]), dtype)
+    rows, tokens, words = like.shape
+    hidden = round_to(rng.standard_normal((rows, tokens, width)), dtype)
+    head = round_to(np.asarray(like.std()) * rng.standard_normal((words, width)) / np.sqrt(width), dtype)
+    bias = round_to(rng.standard_normal((words,)), dtype)
     return {"hidden": hidden, "head": head, "bias": bias, "logits": hidden.astype(float) @ head.T}
 
 

@@ -119,8 +119,7 @@ class Mapper:
             taken = ", ".join(f"{item.name} as {item.role}" for item in self.candidate.fields)
             raise ParityError(
                 f"{self.names.reference.capitalize()} takes {lacking[0].name}, and {self.names.candidate} takes "
-                "nothing "
-                f"of that kind ({taken}). Name another reference, or add --input NAME={lacking[0].role}."
+                f"nothing of that kind ({taken}). Name another reference, or add --input NAME={lacking[0].role}."
             )
 
     def _shared_fields(self, inputs: Mapping[str, str]) -> Iterator[Field]:
