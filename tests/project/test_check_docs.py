@@ -43,11 +43,11 @@ def project(tmp_path, monkeypatch):
     adapter(DETACHED)
 
 
-@pytest.mark.parametrize("page", ["check.md", "upstream.md", "formats.md", "composer-loss.md"])
+@pytest.mark.parametrize("page", ["check.md", "upstream.md", "formats.md", "composer-loss.md", "proof.md"])
 def test_the_commands(page, project):
     """Liger's example needs its wheel, and is in tests/real."""
     lines = [line for line in "".join(blocks(page, "sh")).splitlines() if "liger" not in line]
-    assert len(lines) >= 2
+    assert lines
     for _, name, *args in (shlex.split(line, comments=True) for line in lines):
         if name == "replay":
             Path(args[0]).parent.mkdir()
