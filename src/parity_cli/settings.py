@@ -22,6 +22,8 @@ MAX_SEEDS = 100_000
 MAX_SECONDS = 7 * 24 * 3600
 
 REFERENCES = ("reference", "reference_rev")
+# The settings that a vet has no use for.
+COMPARISON_KEYS = (*REFERENCES, "map", "gradient_only", "prove", "batch", "field")
 SOURCES = ("upstream_rev", "upstream_path", "upstream_installed", "recording")
 # The settings that hold paths, those that name a function, and those that are a path if they match the pattern.
 _PATHS = ("upstream_path", "recording", "adapter_root", "trainer_config", "batch")
@@ -123,6 +125,8 @@ def load_settings(flags: Mapping[str, Any], only: str | None = None) -> list[Set
         if only not in names:
             raise ParityError(f"No check in [tool.parity] is named {only!r}. {suggest(only, names)}")
         checks = [check for check in checks if check.get("name") == only]
+    if all(check.get("vet") for check in checks):
+        checks = _compare_if_asked(checks, given)
     settings = [_with_flags(check, given, file.parent if file else Path.cwd()) for check in checks]
     names_nothing = any(check.adapter is None and not check.trainer_config for check in settings)
     if "adapter" in flags and names_nothing and (unread := find_unread(file)):
@@ -148,7 +152,25 @@ def _read_checks(file: Path) -> list[dict[str, Any]]:
     names = Counter(_convert(check, where).name for check in checks)
     if repeated := [name for name, count in names.items() if name is not None and count > 1]:
         raise ParityError(f"Several checks in {where} are named {repeated[0]!r}. Give each a name of its own.")
+    if all(check.get("vet") for check in checks):
+        for check in checks:
+            if key := _comparison_key(check):
+                raise ParityError(f"{where} sets {key}, which `vet = true` would ignore. Remove one of the two.")
     return [_anchored(check, file.parent) for check in checks]
+
+
+def _compare_if_asked(vets: list[dict[str, Any]], given: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return the vets as comparisons if a flag names a reference. Refuse any other flag that they would ignore."""
+    if not given.keys().isdisjoint(REFERENCES):
+        return [check | {"vet": False} for check in vets]
+    if key := _comparison_key(given):
+        raise ParityError(f"--{key} needs a comparison, and [tool.parity] says `vet = true`. Add --reference SPEC.")
+    return vets
+
+
+def _comparison_key(check: Mapping[str, Any]) -> str | None:
+    """Return the first of `COMPARISON_KEYS` that is set, spelt as its flag is."""
+    return next((key.replace("_", "-") for key in COMPARISON_KEYS if check.get(key)), None)
 
 
 def _overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
@@ -210,6 +232,8 @@ def _anchored(check: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 def _with_flags(check: Mapping[str, Any], given: Mapping[str, Any], folder: Path) -> Settings:
     """Lay the flags over one check of the file in `folder`."""
     default_root = {} if folder == Path.cwd() else {"adapter_root": str(folder)}
+    if check.get("vet"):  # those flags are for the project's other checks
+        given = {key: value for key, value in given.items() if key not in COMPARISON_KEYS}
     if check.keys().isdisjoint(REFERENCES) and not given.keys().isdisjoint(REFERENCES):
         # These say how the adapter differs from upstream, which is not what it is now compared with.
         check = {key: value for key, value in check.items() if key not in ("waivers", "map", "gradient_only")}

@@ -157,6 +157,42 @@ def test_a_vet_is_one_of_the_checks():
     assert command("vet").json["adapter"]["spec"] == "mine.py:loss"
 
 
+def test_a_module_of_one_name_is_vetted_under_each_root():
+    for root, count in (("sound", "total_tokens"), ("broken", "int(mask.sum())")):
+        Path(root).mkdir()
+        Path(root, "mine.py").write_text(LOSS.format(count=count))
+    checks = [f'[[tool.parity.checks]]\nadapter-root = "{root}"' for root in ("sound", "sound", "broken")]
+    settings("\n".join(['adapter = "mine:loss"', *checks]))
+    run = assert_code(vet(), 1)
+    assert [check["verdict"] for check in run.json["checks"]] == ["pass", "fail"]
+
+
+def test_a_reference_is_compared_with_in_a_project_that_only_vets():
+    Path("other.py").write_text(LOSS.format(count="2 * total_tokens"))
+    settings(f'vet = true\nadapter = "{write_loss("total_tokens")}"')
+    run = assert_code(command("check", "--seeds", 1, "--reference", "other.py:loss"), 1)
+    assert "MISMATCH" in run.stdout
+
+
+@pytest.mark.parametrize("flags", [["--prove"], ["--gradient-only"], ["--batch", "rows.jsonl"], ["--map", "a=b"]])
+def test_a_flag_that_a_vet_would_ignore_is_refused(flags):
+    settings(f'vet = true\nadapter = "{write_loss("total_tokens")}"')
+    assert_error(command("check", *flags), flags[0], "--reference")
+
+
+def test_a_reference_in_the_settings_that_a_vet_would_ignore_is_refused():
+    settings(f'vet = true\nadapter = "{write_loss("total_tokens")}"\nreference = "other.py:loss"')
+    assert_error(command("check"), "sets reference", "vet = true")
+
+
+def test_a_reference_flag_leaves_the_waivers_of_a_vet_beside_other_checks():
+    function = write_loss("int(mask.sum())")
+    vetted = 'vet = true\nwaivers = [{ law = "split", reason = "one micro-batch" }]'
+    settings(f'adapter = "{function}"\n[[tool.parity.checks]]\n[[tool.parity.checks]]\n{vetted}')
+    run = assert_code(command("check", "--seeds", 1, "--reference", function), 0)
+    assert run.json["checks"][1]["laws"]["split"]["status"] == "waived"
+
+
 def test_the_python_api():
     with shared_worker():
         result = parity_cli.vet(write_loss("int(mask.sum())"), seeds=1)

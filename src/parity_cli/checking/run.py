@@ -14,7 +14,7 @@ from msgspec import structs
 from parity_cli.flags import options, pairs
 from parity_cli.notices import with_notices
 from parity_cli.reports.model import Report
-from parity_cli.settings import Settings, load_settings
+from parity_cli.settings import COMPARISON_KEYS, Settings, load_settings
 from parity_cli.watching import note_files
 from parity_cli.worker import Worker, start_worker
 from parity_stubs.errors import ParityError
@@ -46,12 +46,22 @@ def one_check(flags: Mapping[str, Any]) -> Settings:
 
 
 def as_vets(checks: Sequence[Settings], flags: Mapping[str, Any]) -> list[Settings]:
-    """Return the project's vets. If it lists none, vet the function of each of its checks, once."""
-    vets = [check for check in checks if check.vet] or checks
-    functions = [(check.adapter, check.target, check.upstream_rev, check.upstream_path, check.set) for check in vets]
-    is_each_once = not any(check.vet for check in vets) or flags.get("adapter") is not None
-    kept = [check for at, check in enumerate(vets) if not is_each_once or functions[at] not in functions[:at]]
-    return [structs.replace(check, vet=True) for check in kept]
+    """Return the project's vets. If it lists none, return one for each check, leaving out those that repeat another."""
+    listed = [check for check in checks if check.vet]
+    if listed and flags.get("adapter") is None:
+        return listed
+    vets: list[Settings] = []
+    for check in listed or checks:
+        if all(_used_by_vet(check) != _used_by_vet(earlier) for earlier in vets):
+            vets.append(structs.replace(check, vet=True))
+    return vets
+
+
+def _used_by_vet(check: Settings) -> dict[str, Any]:
+    """Return the settings that can change a vet's verdict."""
+    unused = ("name", "vet", *COMPARISON_KEYS)
+    used = {name: value for name, value in structs.asdict(check).items() if name not in unused}
+    return used | {"waivers": [waiver for waiver in check.waivers if waiver.law is not None]}
 
 
 def run_checks(
