@@ -83,6 +83,14 @@ def test_an_error_voids_the_count_of_matches(render):
     assert "PARITY" not in render(ERROR)
 
 
+@pytest.mark.parametrize("after", [[], [Facts([("Replay", "it")])]])
+def test_one_blank_line_follows_a_findings_table(after):
+    message = Message("The loss differs.", [Table(["", "yours"], [["loss", "1"]]), *after])
+    text = shown(replace(PASS, findings=[message], warnings=[message]))
+    assert "\n\n\n" not in text
+    assert len(re.findall(r"loss +1\n\n", text)) == 2
+
+
 def test_json_keeps_the_stored_samples_form():
     report = replace(FAIL, warnings=WARNED.warnings, data={"cases": {"run": 12}})
     assert json_report.as_dict(report) == json.loads((ROOT / "tests/data/formats/report-1.json").read_text())

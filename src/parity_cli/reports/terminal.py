@@ -52,7 +52,8 @@ def _line(console: Console, text: str, style: str = "") -> None:
 
 
 def _blocks(console: Console, blocks: Sequence[Block], *, gap: bool) -> None:
-    for block in blocks:
+    """Print the blocks, each followed by a blank line if `gap`. Otherwise only a table is set off from the rest."""
+    for number, block in enumerate(blocks, 1):
         match block:
             case Text():
                 _line(console, indent(block.text, "  "))
@@ -63,10 +64,12 @@ def _blocks(console: Console, blocks: Sequence[Block], *, gap: bool) -> None:
                     _line(console, indent(block.title, "  "))
                 laid_out = console.render_lines(_grid(block), pad=False)
                 rows = "\n".join("".join(part.text for part in row).rstrip() for row in laid_out)
-                _line(console, indent(rows if gap else f"\n{rows}\n", "    "))
+                if not gap:
+                    console.print()
+                _line(console, indent(rows, "    "))
             case _:
                 continue
-        if gap:
+        if gap or (isinstance(block, Table) and number < len(blocks)):
             console.print()
 
 
