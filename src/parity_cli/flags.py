@@ -55,7 +55,7 @@ trainer_config = click.option(
 set_option = click.option("--set", multiple=True, metavar="OPTION=VALUE", help="Fix an option, to a value or a list.")
 sweep_size = together(
     click.option("--dtype", multiple=True, metavar="DTYPE", help="Also sweep this optional dtype: float16."),
-    click.option("--seeds", type=int, metavar="N", help="Seeds for each regime (default 12)."),
+    click.option("--seeds", type=int, metavar="N", help="Seeds for each kind of batch (default 12)."),
 )
 sweep = together(
     click.option("--contract", metavar="NAME_OR_FILE", help="default, exact, rl-kernel, or a file that extends one."),

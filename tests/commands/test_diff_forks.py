@@ -104,6 +104,13 @@ def test_an_untouched_fork_passes_and_needs_no_target(upstream):
     assert (set(statuses(run).values()), run.json["base"]["tag"], run.json["warnings"]) == ({"same"}, "v1", [])
 
 
+def test_strict_in_the_settings_fails_a_warning(upstream):
+    edit(fork(upstream) / ALGOS, '"cispo")\ndef compute_policy_loss_cispo', '"mine")\ndef compute_policy_loss_mine')
+    assert "no longer has" in said(assert_code(diff("fork"), 0), "warnings")
+    Path("pyproject.toml").write_text("[tool.parity]\nstrict = true")
+    assert_code(diff("fork"), 1)
+
+
 def test_a_target_that_no_longer_loads_is_no_pass(upstream):
     edit(fork(upstream) / ALGOS, "(token_level_rewards, response_mask)", "(token_level_rewards, response_mask, oracle)")
     assert_error(diff("fork", "--target", "verl"), "verl:centred", "oracle")

@@ -147,6 +147,16 @@ def test_an_audit_lists_survivors_and_code_that_never_ran(live):
     assert Path("mine.py").read_bytes() == before
 
 
+def test_an_audit_with_no_mutant_that_runs_is_no_pass():
+    Path("mine.py").write_text(
+        "import torch\n\ndef loss(logprobs):\n    return torch.linalg.norm(logprobs)\n\n"
+        "def unused(x):\n    return 2 * x\n"
+    )
+    run = command("audit", "--adapter", "mine.py:loss", "--reference", "mine.py:loss", "--seeds", 1)
+
+    assert "can be mutated" in assert_code(run, 2).json["error"]
+
+
 @pytest.mark.slow
 def test_an_audit_first_proves_the_adapter(live):
     run = command("audit", *live, "--adapter", f"{EXAMPLE}:detached", "--seeds", 1)
@@ -162,6 +172,14 @@ def test_the_bundled_adapter_leaves_only_equivalent_survivors(live):
     for change in (mutant["change"] for mutant in mutants["survivors"]):
         # A detach of what feeds only a comparison, or the temperature of the DPO channel, which is switched off.
         assert "detach()" in change or change == "0.1  ->  0.101"
+
+
+def test_strict_in_the_settings_fails_a_replay_with_a_warning(live):
+    saved = check(*live, "--adapter", f"{EXAMPLE}:detached").json["findings"][0]["counterexample"]
+    mended = variant(("    kl_tau: float = 1e-3,\n", "    kl_tau: float = 1e-3,\n    alpha_sdpo: float = 0.1,\n"))
+    assert assert_code(command("replay", saved, "--adapter", mended), 0).json["warnings"]
+    Path("pyproject.toml").write_text("[tool.parity]\nstrict = true")
+    assert_code(command("replay", saved, "--adapter", mended), 1)
 
 
 def test_each_mutation_changes_one_place_and_compiles():

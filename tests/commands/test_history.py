@@ -1,5 +1,6 @@
 """`parity history`, on repositories that look like prime-rl, and on prime-rl itself."""
 
+import shlex
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -9,7 +10,8 @@ from parity_cli.drift.states import Span, stretches
 from parity_cli.upstream import open_repository
 from parity_harness.trainers import project_of
 from support import upstreams
-from support.checks import command
+from support.checks import DOUBLED, adapter, command
+from support.small_verl import ALGOS, small_verl
 
 ADAPTER = "composer_loss:loss_fn"
 TARGET = "prime-rl:default"
@@ -84,6 +86,29 @@ def test_a_start_on_another_branch(upstream):
     run = history("release..main", "--upstream-repo", upstream.url)
     assert (run.code, commits(run)) == (0, [changed])
     assert "release is not on the line to main" in run.stdout and "kl_tau 0.5 -> 0.001" in run.stdout
+
+
+def test_strict_in_the_settings_fails_a_warning(upstream):
+    upstream.break_loss()
+    assert history("v0.8.0..main").code == 0
+    Path("pyproject.toml").write_text("[tool.parity]\nstrict = true")
+    assert history("v0.8.0..main").code == 1
+
+
+@pytest.mark.slow
+def test_the_advised_check_shows_the_same_failure(upstream):
+    run = history("v0.8.0..main", "--adapter", adapter(DOUBLED))
+    advice = shlex.split(run.json["findings"][0]["message"].split("`")[1])
+    assert command(*advice[1:], "--seeds", 1).code == run.code == 1
+
+
+@pytest.mark.slow
+def test_a_cause_that_two_findings_share_is_said_once(tmp_path):
+    verl = small_verl(tmp_path / "verl")
+    verl.write(ALGOS, verl.read(ALGOS).replace("sums / counts.clamp(min=1)", "sums / counts"))
+    verl.edit(ALGOS, "sums.sum() / max(len(sums), 1)", "sums.sum() / (counts > 0).sum().clamp(min=1)")
+    run = history("v1..main", "--target", "verl:vanilla", "--upstream-repo", verl.path)
+    assert run.stdout.count("Consistent with") == run.stdout.count("with the same cause") == 1
 
 
 def test_a_merged_branch_changes_things_at_its_merge(upstream):

@@ -17,6 +17,7 @@ from parity_cli.verdict import VerdictCommand
 from parity_cli.worker import start_worker
 from parity_harness.jobs.audit import audit
 from parity_harness.model.result import Mutant
+from parity_stubs.errors import ParityError
 
 _NO_MUTANTS = {"mutants": {"total": 0, "killed": 0}}
 _KILLED = {"failed": "failed the check", "warned": "drew a warning", "crashed": "could not run", "hung": "hung"}
@@ -41,10 +42,14 @@ def command(**given: Any) -> Report:
         blocks = [*clean.blocks, Text("No mutant was made: the adapter itself must pass first.")]
         return replace(clean, blocks=blocks, data={**clean.data, **_NO_MUTANTS})
 
-    survivors, not_run = ([m for m in result.mutants if m.fate == fate] for fate in ("survived", "not run"))
+    survivors = [mutant for mutant in result.mutants if mutant.fate == "survived"]
+    not_run = [mutant for mutant in result.mutants if mutant.fate == "not run"]
     fates = Counter(mutant.fate for mutant in result.mutants if mutant.fate in _KILLED)
-    killed, total = fates.total(), fates.total() + len(survivors)
-    summary = ", ".join(f"{count} {_KILLED[fate]}" for fate, count in fates.items())
+    killed = fates.total()
+    total = killed + len(survivors)
+    if not total:
+        raise ParityError("No code that the adapter runs can be mutated. Point --adapter at the formula itself.")
+    summary = ", ".join(f"{count} {_KILLED[fate]}" for fate, count in fates.items()) or "none was noticed"
     warning = f"{len(survivors)} of {total} mutants survive. Each is equivalent, or a change that the sweep cannot see."
     counts = {"total": total, "killed": killed, "killed_by": dict(fates)}
     listed = {"survivors": [*map(asdict, survivors)], "not_run": [*map(asdict, not_run)]}

@@ -54,6 +54,7 @@ def command(first: str, second: str | None, **given: Any) -> Report:
             repo = ["--upstream-repo", given["upstream_repo"]] if given["upstream_repo"] else []
             again = shlex.join(["parity", "diff", *filter(None, (first, second)), *repo])
             report = survey_report(survey, survey.entries(), again)
+    report = replace(report, strict=settings.strict)
     if (base := ends.base) is None:
         return report
     where = f"{base.commit[:9]} ({', '.join(filter(None, (base.tag, base.date)))})"

@@ -49,11 +49,13 @@ def command(counterexample: Path, adapter: str | None, adapter_root: str | None,
         if saved.law is not None:
             function = _as_upstream(sides.candidate, saved, settings.python) if is_upstream else sides.candidate
             vetting = Vetting(function, sides.sweep, sides.runtime, saved.target, upstream=saved.upstream)
-            return vet_report("replay", replay_law(worker, vetting, saved), vetting)
+            report = vet_report("replay", replay_law(worker, vetting, saved), vetting)
+            return replace(report, strict=settings.strict)
         result = replay(worker, sides, saved)
     rev = saved.origin.rev or Path(saved.origin.location).name
     origin = replace(saved.origin, source="recording", rev=rev, location=f"its answer, saved in {counterexample}")
-    return check_report("replay", replace(result, origin=origin), sides, save=False)
+    report = check_report("replay", replace(result, origin=origin), sides, save=False)
+    return replace(report, strict=settings.strict)
 
 
 def sides_of(saved: Counterexample, adapter_root: str | None, settings: Settings) -> Sides:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from textwrap import shorten
@@ -16,6 +17,7 @@ from parity_cli.drift.states import Span, Stretch
 from parity_cli.reports.model import Block, Facts, Message, Report, Table, Text
 from parity_cli.settings import Settings
 from parity_cli.wording import counted
+from parity_harness.model.result import Finding
 
 _LINE = 160
 _SECTIONS = {
@@ -61,7 +63,8 @@ def history_report(
         facts = [("Waived", f"{waiver}: {waiver.reason}") for waiver in waivers]
         facts += [(f"Not checked at {span.end}", gap.message) for gap in gaps if gap.severity == "note"]
         blocks += [Table(("commits", settings.adapter or ""), rows, labels=2), *([Facts(facts)] if facts else [])]
-    failure = f"{settings.adapter} does not match at {span.end}. `parity check --upstream-rev {span.end}` says why."
+    flags = ["--adapter", str(settings.adapter), "--target", settings.target, "--upstream-rev", span.end]
+    failure = f"{settings.adapter} does not match at {span.end}. `parity check {shlex.join(flags)}` says why."
     return Report(
         "history",
         title=f"{settings.target} over {span}: {counted(commits, 'commit')}, {counted(states, 'distinct state')}",
@@ -82,6 +85,7 @@ def history_report(
             "states": states,
         },
         closing=f"HISTORY: {counted(count, 'change')} of value or gradient",
+        strict=settings.strict,
     )
 
 
@@ -108,19 +112,32 @@ def _fork_warnings(span: Span, steps: Sequence[Step]) -> Iterator[Message]:
 
 
 def _what(step: Step) -> list[str]:
+    """Return the lines that say what changed at one commit. Findings that share a cause follow one another."""
+    by_cause: dict[str | None, list[Finding]] = {}
+    for finding in step.findings:
+        by_cause.setdefault(finding.cause.text if finding.cause else None, []).append(finding)
     lines = []
-    for finding in step.findings:  # with no count of cases: a sweep that stops early has none worth quoting
-        lines.append(finding.message.removesuffix("."))
-        if finding.cause:
-            lines.append(f"Consistent with: {finding.cause.text}")
-        if finding.waivers:
-            lines.append(f"Only where {' or '.join(map(str, finding.waivers))}")
-        elif finding.example and (options := finding.example.case.options):
-            lines.append(f"Seen with {', '.join(f'{name}={value!r}' for name, value in options.items())}")
+    for cause, findings in by_cause.items():
+        for number, finding in enumerate(findings):
+            message = finding.message.removesuffix(".")  # with no count of cases, since the sweep stopped early
+            if cause is None:
+                lines.append(message)
+            elif number == 0:
+                lines += [message, f"Consistent with: {cause}"]
+            else:
+                lines.append(f"{message}, with the same cause")
+            lines += _conditions(finding)
     lines += [f"{heading}: {items}" for heading, items in grouped(step.changes)]
     if step.since:
         lines.append(f"Compared with {step.since.sha[:9]}: the change may lie in the unloadable commits between")
     return lines
+
+
+def _conditions(finding: Finding) -> Iterator[str]:
+    if finding.waivers:
+        yield f"Only where {' or '.join(map(str, finding.waivers))}"
+    elif finding.example and (options := finding.example.case.options):
+        yield f"Seen with {', '.join(f'{name}={value!r}' for name, value in options.items())}"
 
 
 def _section(title: str, steps: Sequence[Step]) -> Text:
