@@ -95,6 +95,20 @@ def test_a_function_that_raises_under_its_own_options_is_not_vetted():
     assert_error(vet("--adapter", "mine.py:loss"), "ordinary batch", "AssertionError")
 
 
+def test_a_function_may_raise_on_a_ratio_that_overflows():
+    Path("mine.py").write_text(
+        "def loss(logprobs, old_logprobs, advantages, mask):\n"
+        "    ratio = (logprobs - old_logprobs).where(mask, 0).exp()\n"
+        "    assert ratio.isfinite().all(), 'overflow'\n"
+        "    return -(ratio * advantages.where(mask, 0)).sum()\n"
+    )
+    assert_code(vet("--adapter", "mine.py:loss"), 0)
+
+
+def test_an_empty_list_of_values_is_refused():
+    assert_error(vet("--adapter", write_loss("total_tokens"), "--set", "scale=[]"), "scale is empty")
+
+
 def test_an_unknown_option_is_refused():
     assert_error(vet("--adapter", write_loss("total_tokens"), "--set", "scael=2"), "scael", "scale")
 
