@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from parity_cli.drift.states import Span, stretches
+from parity_cli.drift.states import RevisionRange, commit_runs
 from parity_cli.upstream import open_repository
 from parity_harness.trainers import project_of
 from support import upstreams
@@ -34,7 +34,7 @@ def commits(run, section="changes"):
 
 def walked(span):
     with open_repository(project_of(TARGET), None) as repository:
-        return stretches(repository, Span.parse(span), TARGET, lambda *_: None)
+        return commit_runs(repository, RevisionRange.parse(span), TARGET, lambda *_: None)
 
 
 def test_a_change_and_its_revert_are_both_found(upstream):

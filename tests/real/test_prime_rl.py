@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from parity_cli.checking.functions import target_in
-from parity_cli.drift.states import Span, stretches
+from parity_cli.drift.states import RevisionRange, commit_runs
 from parity_cli.stored.recordings import SHIPPED, read_recording
 from parity_cli.upstream import open_repository, open_upstream
 from parity_cli.worker import start_worker
@@ -54,7 +54,7 @@ def test_a_detached_ratio_fails_live_and_recorded(at):
 
 def test_the_default_loss_loads_at_every_first_parent_commit(prime_rl_clone):
     with open_repository(PRIME_RL, str(prime_rl_clone)) as repository:
-        found = stretches(repository, Span(FIRST, LAST), "prime-rl:default", lambda *progress: None)
+        found = commit_runs(repository, RevisionRange(FIRST, LAST), "prime-rl:default", lambda *progress: None)
     assert sum(len(stretch.commits) for stretch in found) == 825
     assert [stretch.state for stretch in found if isinstance(stretch.state, str)] == []
     with shared_worker(), start_worker(None) as worker:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from parity_cli.settings import DEFAULT_TARGET, Settings
 from parity_cli.stored.recordings import SHIPPED, read_recording
@@ -16,6 +19,7 @@ from parity_harness.trainers import is_in_a_file, outline, project_of, read_inte
 from parity_stubs.errors import ParityError
 from parity_stubs.tree import Snapshot, Tree
 
+T = TypeVar("T")
 BUNDLED_ADAPTER = "composer_loss:loss_fn"
 
 
@@ -79,6 +83,12 @@ def target_in(upstream: Upstream, target: str, *, per_task: bool = False) -> Fun
     if upstream.tree.module_at(path) is None:
         raise ParityError(f"it has no file {path}. Give the path from the top of the repository or the wheel.")
     return Function(target, upstream.origin, upstream=upstream.tree)
+
+
+def by_shortest_name(targets: Mapping[str, T]) -> dict[str, T]:
+    """Return `targets` by their short names. Those that would share one keep their full names."""
+    uses = Counter(map(short_name, targets))
+    return {short_name(name) if uses[short_name(name)] == 1 else name: item for name, item in targets.items()}
 
 
 def own_function(spec: str | None, root: str | None, trainer: Trainer) -> Function:

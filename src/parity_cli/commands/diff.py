@@ -15,12 +15,13 @@ from parity_cli.checking.run import one_check
 from parity_cli.checking.sides import time_limit
 from parity_cli.drift.diff_report import diff_report
 from parity_cli.drift.ends import Ends, open_ends
+from parity_cli.drift.project import ProjectDiff
+from parity_cli.drift.project_report import project_report
 from parity_cli.drift.revisions import moved, sides_of
-from parity_cli.drift.survey import Survey
-from parity_cli.drift.survey_report import survey_report
 from parity_cli.reports.model import Facts, Report
 from parity_cli.settings import SOURCES, Settings
 from parity_cli.upstream import Upstream
+from parity_cli.upstream.nearest import Base
 from parity_cli.verdict import VerdictCommand
 from parity_cli.worker import Worker, start_worker
 from parity_harness.jobs.diff import diff
@@ -50,13 +51,16 @@ def command(first: str, second: str | None, **given: Any) -> Report:
         if ":" in ends.target:
             report = _one_target(worker, settings, ends)
         else:
-            survey = Survey(worker, settings, project_of(ends.target), ends.before, ends.after, ends.names)
+            project_diff = ProjectDiff(worker, settings, project_of(ends.target), ends.before, ends.after, ends.names)
             repo = ["--upstream-repo", given["upstream_repo"]] if given["upstream_repo"] else []
             again = shlex.join(["parity", "diff", *filter(None, (first, second)), *repo])
-            report = survey_report(survey, survey.entries(), again)
+            report = project_report(project_diff, project_diff.entries(), again)
     report = replace(report, strict=settings.strict)
-    if (base := ends.base) is None:
-        return report
+    return report if ends.base is None else _with_base(report, ends.base)
+
+
+def _with_base(report: Report, base: Base) -> Report:
+    """Return the report of a fork, with the upstream commit that it was compared with."""
     where = f"{base.commit[:9]} ({', '.join(filter(None, (base.tag, base.date)))})"
     nearest = f"{where}, where {base.identical:,} of the fork's {base.files:,} source files are the same"
     blocks = [Facts([("Nearest upstream commit", nearest)]), *report.blocks]

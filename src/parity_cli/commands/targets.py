@@ -1,6 +1,5 @@
 """`parity targets`."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import click
 
 from parity_cli import flags
-from parity_cli.checking.functions import upstream_of
+from parity_cli.checking.functions import by_shortest_name, upstream_of
 from parity_cli.checking.provenance import origin_data, origin_text
 from parity_cli.checking.run import settings_from
 from parity_cli.checking.sides import runtime_of, time_limit
@@ -22,13 +21,13 @@ from parity_harness.jobs.recordings import try_alone
 from parity_harness.model.function import Function, Project
 from parity_harness.model.interface import Interface
 from parity_harness.sides.channel import Stopped
-from parity_harness.trainers import PROJECTS, holds, offered, project_of, short_name
+from parity_harness.trainers import PROJECTS, holds, offered, project_of
 from parity_harness.trainers.standalone import standalone_functions
 from parity_stubs.errors import ParityError
 
 
 @dataclass(frozen=True)
-class _Offer:
+class _Target:
     """`reason` says why the target cannot be checked."""
 
     name: str
@@ -45,17 +44,18 @@ class _Offer:
 @flags.together(flags.only, flags.worker)
 def command(**given: Any) -> Report:
     """List what an upstream revision offers to check, and why any of it cannot be checked."""
-    settings, repo = settings_from(given)[0], given["upstream_repo"]
+    settings = settings_from(given)[0]
+    repo = given["upstream_repo"]
     named = given["target"] or not (repo or settings.upstream_path or settings.upstream_installed)
     with start_worker(settings.python, given["log"]) as worker:
         upstream = _open(settings, repo, [project_of(settings.target)] if named else [*PROJECTS.values()])
         offers = offered(PROJECTS[upstream.origin.project], upstream.tree)
-        spellings = Counter(map(short_name, offers))
         targets = [
-            _tried(short_name(name) if spellings[short_name(name)] == 1 else name, read, upstream, worker, settings)
-            for name, read in offers.items()
+            _try_target(name, read, upstream, worker, settings) for name, read in by_shortest_name(offers).items()
         ]
-        functions = (_tried(name, None, upstream, worker, settings) for name in standalone_functions(upstream.tree))
+        functions = (
+            _try_target(name, None, upstream, worker, settings) for name in standalone_functions(upstream.tree)
+        )
         targets += [function for function in functions if function.reason is None]
     usable = [(target.name, ", ".join(target.options) or "-") for target in targets if target.reason is None]
     others = [(target.name, target.reason.splitlines()[0]) for target in targets if target.reason]
@@ -90,24 +90,24 @@ def _open(settings: Settings, repo: str | None, projects: Sequence[Project]) -> 
     raise ParityError(f"{upstream.origin.location} has no module {' or '.join(each.module for each in projects)}.")
 
 
-def _tried(
+def _try_target(
     name: str, read: Callable[[], Interface] | None, upstream: Upstream, worker: Worker, settings: Settings
-) -> _Offer:
-    """With no `read`, the name is `FILE:FUNCTION`, and what that takes shows only once it is loaded."""
-    offer = _Offer(name)
+) -> _Target:
+    """Call the target once, and return its options or why that failed. With no `read`, `name` is `FILE:FUNCTION`."""
+    target = _Target(name)
     try:
         function = Function(name, upstream.origin, upstream=upstream.tree)
         if read is not None:
             interface = read()
-            offer = _offer(name, interface)
+            target = _described(name, interface)
             function = replace(function, spec=interface.function, interface=interface)
         worker.begin(time_limit(settings), f"Trying {name}")
-        return _offer(name, try_alone(worker, function, runtime_of(settings)))
+        return _described(name, try_alone(worker, function, runtime_of(settings)))
     except Stopped:
         raise
     except ParityError as error:
-        return replace(offer, reason=str(error))
+        return replace(target, reason=str(error))
 
 
-def _offer(name: str, interface: Interface) -> _Offer:
-    return _Offer(name, interface.function_name, tuple(option.name for option in interface.options))
+def _described(name: str, interface: Interface) -> _Target:
+    return _Target(name, interface.function_name, tuple(option.name for option in interface.options))

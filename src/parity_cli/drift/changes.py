@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from parity_harness.model.interface import Field, Interface
 from parity_harness.model.result import Diffed
 from parity_stubs.option import Option
 
+Named = TypeVar("Named", Field, Option)
 Kind = Literal["input", "option", "default", "bounds", "metric", "result", "hazard", "unchecked"]
 
 
@@ -30,8 +31,8 @@ class Change:
 def changes_between(result: Diffed) -> tuple[Change, ...]:
     before, after = (binding.own for binding in result.compared.bindings)
     return (
-        *_input_changes(*({field.name: field for field in side.fields} for side in (before, after))),
-        *_option_changes(*({option.name: option for option in side.options} for side in (before, after))),
+        *_input_changes(_by_name(before.fields), _by_name(after.fields)),
+        *_option_changes(_by_name(before.options), _by_name(after.options)),
         *_newly_unchecked(before, after),
         *(Change("input", "Totals added", name) for name in after.totals if name not in before.totals),
         *(Change("input", "Totals removed", name) for name in before.totals if name not in after.totals),
@@ -49,6 +50,10 @@ def grouped(changes: Iterable[Change]) -> list[tuple[str, str]]:
     for change in changes:
         items.setdefault(change.heading, []).append(change.item)
     return [(heading, _joined(listed)) for heading, listed in items.items()]
+
+
+def _by_name(items: Iterable[Named]) -> dict[str, Named]:
+    return {item.name: item for item in items}
 
 
 def _joined(items: Sequence[str]) -> str:
@@ -97,7 +102,7 @@ def _allowed(old: Option, new: Option) -> str:
 
 
 def _newly_unchecked(before: Interface, after: Interface) -> Iterator[Change]:
-    """An entry is new if it names something new. The name of the config class does not count."""
+    """Yield each entry of `after.unchecked` with a word that `before` lacks, other than the config class's name."""
     known = {*re.findall(r"\w+", " ".join(before.unchecked)), (after.config or "").partition(":")[2]}
     new = (text for text in after.unchecked if not known.issuperset(re.findall(r"\w+", text)))
     yield from (Change("unchecked", "New, and not compared", text) for text in new)

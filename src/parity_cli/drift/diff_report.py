@@ -18,8 +18,10 @@ _FILES_SHOWN = 3
 
 
 def diff_report(result: Diffed, sides: Sides) -> Report:
-    compared, names = result.compared, (sides.names.reference, sides.names.candidate)
-    target, score = compared.bindings[0].own.target, compared.score
+    compared = result.compared
+    names = sides.names.reference, sides.names.candidate
+    target = compared.bindings[0].own.target
+    score = compared.score
     before, after = sides.reference.origin, sides.candidate.origin
     changes = changes_between(result)
     findings = [finding_message(finding, compared, names) for finding in compared.findings]

@@ -33,11 +33,11 @@ def open_ends(first: str, second: str | None, settings: Settings, repo: str | No
         return _ends(sources, (first, sources.open(first)), (second, sources.open(second)))
     is_pinned = any((settings.upstream_rev, settings.upstream_path, settings.upstream_installed, settings.recording))
     if settings.target is DEFAULT_TARGET and os.path.exists(first):
-        sources = _as_whatever_it_is(first, sources)
+        sources = _detect_project(first, sources)
     after = sources.open(first)
     is_fork = after.origin.source == "path" and os.path.isdir(after.origin.location)
     if is_pinned and not is_fork:
-        return _ends(sources, _pin(settings, sources), (first, after))
+        return _ends(sources, _open_pin(settings, sources), (first, after))
     if after.origin.source == "git":
         raise ParityError(f"Nothing is pinned to compare {first} with. Give two revisions, or run `parity init`.")
     if sources.project.package and after.tree.find(sources.project.package) is None:
@@ -54,8 +54,8 @@ def _ends(sources: Sources, before: tuple[str, Upstream], after: tuple[str, Upst
     return Ends(before[1], after[1], names, sources.target)
 
 
-def _as_whatever_it_is(path: str, sources: Sources) -> Sources:
-    """With no target named, a fork stands for all the targets of the one project that it holds."""
+def _detect_project(path: str, sources: Sources) -> Sources:
+    """Return `sources` set to all targets of the project that `path` holds, or unchanged if it holds none."""
     held = []
     for project in PROJECTS.values():
         as_project = replace(sources, project=project, target=project.name)
@@ -67,8 +67,8 @@ def _as_whatever_it_is(path: str, sources: Sources) -> Sources:
     return held[0] if held else sources
 
 
-def _pin(settings: Settings, sources: Sources) -> tuple[str, Upstream]:
-    """A recording stands for the commit that it was made from."""
+def _open_pin(settings: Settings, sources: Sources) -> tuple[str, Upstream]:
+    """Return the project's pinned upstream and its name. A recording stands for the commit that it was made from."""
     rev = settings.upstream_rev
     if settings.recording is not None:
         rev = open_target(settings, None, with_answers=False).origin.commit

@@ -12,7 +12,7 @@ from parity_cli.checking.functions import Trainer
 from parity_cli.checking.sides import adapter_of, runtime_of, sweep_of, time_limit, waivers_of
 from parity_cli.drift.changes import Change, changes_between
 from parity_cli.drift.revisions import sides_of
-from parity_cli.drift.states import Stretch
+from parity_cli.drift.states import CommitRun
 from parity_cli.settings import Settings
 from parity_cli.upstream.objects import Commit
 from parity_cli.worker import Worker
@@ -33,21 +33,21 @@ _FINITE = ("value", "gradient", "both")
 
 
 @dataclass(frozen=True)
-class Step:
-    """What changed at the first commit of `stretch`. `findings` are the changes of value or gradient.
+class Transition:
+    """What changed at the first commit of `run`. `findings` are the changes of value or gradient.
 
     `since` is the commit that it was compared with, if that is not its parent because the parent cannot be loaded.
     """
 
-    stretch: Stretch
+    run: CommitRun
     findings: tuple[Finding, ...]
     changes: tuple[Change, ...]
     since: Commit | None = None
 
 
 @dataclass(frozen=True)
-class Standing:
-    """How the adapter fares against one state."""
+class AdapterResult:
+    """The result of checking the adapter against one state."""
 
     result: Literal["matches", "differs", "cannot be checked"]
     reason: str = ""
@@ -55,56 +55,56 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Historian:
-    """`settings` concern the adapter, if there is one. `alone` are those for comparing upstream with itself."""
+class History:
+    """Runs the comparisons. `settings` are for the adapter, and `upstream_settings` for upstream against itself."""
 
     worker: Worker
     settings: Settings
-    alone: Settings
+    upstream_settings: Settings
     # What each state that runs takes, by its commit.
     interfaces: dict[str | None, Interface] = field(default_factory=dict)
 
-    def loadable(self, stretches: Sequence[Stretch]) -> list[Stretch]:
-        """Replace each state that does not run with the reason."""
-        reasons = {id(state): self._why_not(state) for state in distinct_states(stretches)}
-        return [replace(stretch, state=reasons.get(id(stretch.state)) or stretch.state) for stretch in stretches]
+    def mark_unloadable(self, runs: Sequence[CommitRun]) -> list[CommitRun]:
+        """Return the runs, with each state that cannot be called replaced by the reason."""
+        reasons = {id(state): self._load_error(state) for state in distinct_states(runs)}
+        return [replace(run, state=reasons.get(id(run.state)) or run.state) for run in runs]
 
-    def steps(self, stretches: Sequence[Stretch]) -> Iterator[Step]:
-        """A state is compared with the last one that could be loaded.
+    def transitions(self, runs: Sequence[CommitRun]) -> Iterator[Transition]:
+        """Yield what changes from each state to the next one that can be loaded.
 
-        One that stops raising, or giving NaN, is also compared on those cases with the state from before that began.
-        What it now gives there may be something else.
+        Where a state stops raising or giving NaN, it is also compared on those cases with the state from before the
+        fault, since the formula may have changed in between.
         """
         last: tuple[int, Function] | None = None
         before_breaks: list[Function] = []
-        for number, stretch in enumerate(stretches):
-            if not isinstance(state := stretch.state, Function):
+        for number, run in enumerate(runs):
+            if not isinstance(state := run.state, Function):
                 continue
             if last is not None and last[1] is not state:
                 result = self._diff(last[1], state, "the parent")
                 findings = list(result.compared.findings)
                 if result.mended:
-                    findings += self._hidden(before_breaks, state, result.mended)
+                    findings += self._changed_while_broken(before_breaks, state, result.mended)
                 if result.breaks:
                     before_breaks.append(last[1])
                 # Where the numbers change, metrics follow, and a sweep that stopped early would list only some of them.
                 changes = changes_between(replace(result, metrics_changed=()) if findings else result)
-                since = None if last[0] == number - 1 else stretches[last[0]].commits[-1]
+                since = None if last[0] == number - 1 else runs[last[0]].commits[-1]
                 if findings or changes:
-                    yield Step(stretch, tuple(findings), changes, since)
+                    yield Transition(run, tuple(findings), changes, since)
             last = number, state
 
-    def standings(self, stretches: Sequence[Stretch]) -> list[Standing]:
-        """Return the adapter's standing in each stretch."""
-        known = {id(state): self._standing(state) for state in distinct_states(stretches)}
-        unloadable = Standing("cannot be checked", "upstream cannot be loaded")
-        return [known.get(id(stretch.state), unloadable) for stretch in stretches]
+    def adapter_results(self, runs: Sequence[CommitRun]) -> list[AdapterResult]:
+        """Return the adapter's result in each run of commits."""
+        known = {id(state): self._check_adapter(state) for state in distinct_states(runs)}
+        unloadable = AdapterResult("cannot be checked", "upstream cannot be loaded")
+        return [known.get(id(run.state), unloadable) for run in runs]
 
-    def _why_not(self, state: Function) -> str | None:
-        function = replace(state, roles=self.alone.input, given=self.alone.set)
-        self.worker.begin(time_limit(self.alone), f"Loading {state.origin.revision}")
+    def _load_error(self, state: Function) -> str | None:
+        function = replace(state, roles=self.upstream_settings.input, given=self.upstream_settings.set)
+        self.worker.begin(time_limit(self.upstream_settings), f"Loading {state.origin.revision}")
         try:
-            self.interfaces[state.origin.commit] = try_alone(self.worker, function, runtime_of(self.alone))
+            self.interfaces[state.origin.commit] = try_alone(self.worker, function, runtime_of(self.upstream_settings))
         except Stopped:
             raise
         except ParityError as error:
@@ -112,20 +112,22 @@ class Historian:
         return None
 
     def _diff(self, before: Function, after: Function, name: str, only: Sequence[Case] = ()) -> Diffed:
-        """Of what the user set, each pair of revisions gets what either has."""
+        """Compare two states, under those `--set` and `--input` flags that either of them takes."""
         interfaces = [self.interfaces[side.origin.commit] for side in (before, after)]
         taken = {name for side in interfaces for name in side.names}
         taken |= {name.rpartition(".")[2] for name in taken}
         settings = structs.replace(
-            self.alone,
-            set={name: value for name, value in self.alone.set.items() if name in taken},
-            input={name: role for name, role in self.alone.input.items() if name in taken},
+            self.upstream_settings,
+            set={name: value for name, value in self.upstream_settings.set.items() if name in taken},
+            input={name: role for name, role in self.upstream_settings.input.items() if name in taken},
         )
         self.worker.begin(time_limit(settings), f"Comparing at {after.origin.revision}")
         sides = sides_of(settings, before, after, Names(name, "this commit"))
         return diff(self.worker, sides, stop_early=True, only=only)
 
-    def _hidden(self, before_breaks: list[Function], state: Function, mended: Sequence[Case]) -> Iterator[Finding]:
+    def _changed_while_broken(
+        self, before_breaks: list[Function], state: Function, mended: Sequence[Case]
+    ) -> Iterator[Finding]:
         """Yield how the mended cases differ from what the last state to answer them gave."""
         for earlier in reversed(before_breaks):
             try:
@@ -140,7 +142,7 @@ class Historian:
             if not (mended := result.mended):
                 return
 
-    def _standing(self, state: Function) -> Standing:
+    def _check_adapter(self, state: Function) -> AdapterResult:
         settings = self.settings
         self.worker.begin(time_limit(settings), f"Checking the adapter at {state.origin.revision}")
         try:
@@ -152,10 +154,11 @@ class Historian:
         except Stopped:
             raise
         except ParityError as error:
-            return Standing("cannot be checked", str(error))
-        return Standing("differs") if result.findings else Standing("matches", gaps=result.gaps)
+            return AdapterResult("cannot be checked", str(error))
+        return AdapterResult("differs") if result.findings else AdapterResult("matches", gaps=result.gaps)
 
 
-def distinct_states(stretches: Sequence[Stretch]) -> list[Function]:
-    states = (stretch.state for stretch in stretches)
+def distinct_states(runs: Sequence[CommitRun]) -> list[Function]:
+    """Return each state that can be loaded, once."""
+    states = (run.state for run in runs)
     return list({id(state): state for state in states if isinstance(state, Function)}.values())

@@ -12,8 +12,8 @@ from typing import Any
 from parity_cli.checking.gaps import gap_warnings
 from parity_cli.checking.sides import waivers_of
 from parity_cli.drift.changes import grouped
-from parity_cli.drift.history import Standing, Step, distinct_states
-from parity_cli.drift.states import Span, Stretch
+from parity_cli.drift.history import AdapterResult, Transition, distinct_states
+from parity_cli.drift.states import CommitRun, RevisionRange
 from parity_cli.reports.model import Block, Facts, Message, Report, Table, Text
 from parity_cli.settings import Settings
 from parity_cli.wording import counted
@@ -28,14 +28,16 @@ _SECTIONS = {
 
 
 @dataclass(frozen=True)
-class _Range:
+class _Bounds:
+    """The first and last of some consecutive commits, and their number."""
+
     first: str
     last: str
     commits: int
 
     @classmethod
-    def of(cls, run: Sequence[Stretch]) -> _Range:
-        return cls(run[0].commits[0].sha, run[-1].commits[-1].sha, sum(len(stretch.commits) for stretch in run))
+    def of(cls, runs: Sequence[CommitRun]) -> _Bounds:
+        return cls(runs[0].commits[0].sha, runs[-1].commits[-1].sha, sum(len(run.commits) for run in runs))
 
     def __str__(self) -> str:
         if self.commits == 1:
@@ -44,77 +46,97 @@ class _Range:
 
 
 def history_report(
-    settings: Settings, span: Span, stretches: Sequence[Stretch], steps: Sequence[Step], standings: Sequence[Standing]
+    settings: Settings,
+    span: RevisionRange,
+    runs: Sequence[CommitRun],
+    transitions: Sequence[Transition],
+    adapter_results: Sequence[AdapterResult],
 ) -> Report:
-    """`standings` has one entry for each stretch, or none if no adapter was given."""
-    own = [step for step in steps if not step.stretch.is_fork_point]
-    sections = {key: [step for step in own if _section_of(step) == key] for key in _SECTIONS}
+    """`adapter_results` has one entry for each run of commits, or none if no adapter was given."""
+    in_range = [transition for transition in transitions if not transition.run.is_fork_point]
+    sections = {key: [transition for transition in in_range if _section_of(transition) == key] for key in _SECTIONS}
     # The target's name is right, since it loads elsewhere in the range, so no other is suggested.
-    broken = [(_Range.of([s]), s.state.partition(" Did you mean")[0]) for s in stretches if isinstance(s.state, str)]
-    runs = list(_runs(stretches, standings))
-    commits, states, count = _Range.of(stretches).commits, len(distinct_states(stretches)), len(sections["changes"])
+    broken = [
+        (_Bounds.of([run]), run.state.partition(" Did you mean")[0]) for run in runs if isinstance(run.state, str)
+    ]
+    joined = list(_joined_by_result(runs, adapter_results))
+    commits = _Bounds.of(runs).commits
+    states = len(distinct_states(runs))
+
     blocks: list[Block] = [_section(_SECTIONS[key], listed) for key, listed in sections.items() if listed]
-    if own:
+    if in_range:
         blocks.append(Text(f"For one commit in full: parity diff COMMIT^ COMMIT --target {settings.target}"))
-    waivers = waivers_of(settings) if standings else ()
-    gaps = standings[-1].gaps if standings else ()
-    if standings:
-        rows = [(str(where), f"{result}: {reason}" if reason else result) for where, result, reason in runs]
+    waivers = waivers_of(settings) if adapter_results else ()
+    gaps = adapter_results[-1].gaps if adapter_results else ()
+    findings = []
+    if adapter_results:
+        rows = [(str(where), f"{result}: {reason}" if reason else result) for where, result, reason in joined]
+        blocks.append(Table(("commits", settings.adapter or ""), rows, labels=2))
         facts = [("Waived", f"{waiver}: {waiver.reason}") for waiver in waivers]
         facts += [(f"Not checked at {span.end}", gap.message) for gap in gaps if gap.severity == "note"]
-        blocks += [Table(("commits", settings.adapter or ""), rows, labels=2), *([Facts(facts)] if facts else [])]
-    flags = ["--adapter", str(settings.adapter), "--target", settings.target, "--upstream-rev", span.end]
-    failure = f"{settings.adapter} does not match at {span.end}. `parity check {shlex.join(flags)}` says why."
+        if facts:
+            blocks.append(Facts(facts))
+        if adapter_results[-1].result == "differs":
+            findings.append(_mismatch(settings, span.end))
     return Report(
         "history",
         title=f"{settings.target} over {span}: {counted(commits, 'commit')}, {counted(states, 'distinct state')}",
-        findings=[Message(failure)] if standings and standings[-1].result == "differs" else [],
+        findings=findings,
         warnings=[
-            *_fork_warnings(span, steps),
+            *_fork_warnings(span, transitions),
             *(Message(f"At {span.end}: {text}") for text in gap_warnings(gaps)),
             *(Message(f"{where} cannot be loaded: {reason}") for where, reason in broken),
         ],
         blocks=blocks,
         data={
             "target": settings.target,
-            **{key: [_entry(step) for step in listed] for key, listed in sections.items()},
+            **{key: [_entry(transition) for transition in listed] for key, listed in sections.items()},
             "unloadable": [{**asdict(where), "reason": reason} for where, reason in broken],
-            "stretches": [{**asdict(where), "result": result, "reason": why or None} for where, result, why in runs],
+            "stretches": [{**asdict(where), "result": result, "reason": why or None} for where, result, why in joined],
             "waivers": [{"range": str(waiver), "reason": waiver.reason} for waiver in waivers],
             "commits": commits,
             "states": states,
         },
-        closing=f"HISTORY: {counted(count, 'change')} of value or gradient",
+        closing=f"HISTORY: {counted(len(sections['changes']), 'change')} of value or gradient",
         strict=settings.strict,
     )
 
 
-def _section_of(step: Step) -> str:
-    if step.findings:
+def _mismatch(settings: Settings, rev: str) -> Message:
+    flags = ["--adapter", str(settings.adapter), "--target", settings.target, "--upstream-rev", rev]
+    return Message(f"{settings.adapter} does not match at {rev}. `parity check {shlex.join(flags)}` says why.")
+
+
+def _section_of(transition: Transition) -> str:
+    if transition.findings:
         return "changes"
-    return "metric_changes" if any(change.kind == "metric" for change in step.changes) else "other_changes"
+    return "metric_changes" if any(change.kind == "metric" for change in transition.changes) else "other_changes"
 
 
-def _runs(stretches: Sequence[Stretch], standings: Sequence[Standing]) -> Iterator[tuple[_Range, str, str]]:
-    """Join neighbours of equal standing. A commit that is off the line to B is no neighbour of any."""
-    lines = itertools.accumulate(stretch.is_fork_point for stretch in stretches)
-    keys = [(line, standing.result, standing.reason) for line, standing in zip(lines, standings, strict=False)]
-    for (_, result, reason), run in itertools.groupby(zip(keys, stretches, strict=False), key=lambda pair: pair[0]):
-        yield _Range.of([stretch for _, stretch in run]), result, reason
+def _joined_by_result(
+    runs: Sequence[CommitRun], adapter_results: Sequence[AdapterResult]
+) -> Iterator[tuple[_Bounds, str, str]]:
+    """Yield the commits, result and reason of consecutive runs with one result. None is joined across a fork point."""
+    lines = itertools.accumulate(run.is_fork_point for run in runs)
+    keys = [(line, checked.result, checked.reason) for line, checked in zip(lines, adapter_results, strict=False)]
+    for (_, result, reason), alike in itertools.groupby(zip(keys, runs, strict=False), key=lambda pair: pair[0]):
+        yield _Bounds.of([run for _, run in alike]), result, reason
 
 
-def _fork_warnings(span: Span, steps: Sequence[Step]) -> Iterator[Message]:
-    """A's own branch may hold a change that B lacks. It is none of the range's commits, and must not go unsaid."""
-    for step in (step for step in steps if step.stretch.is_fork_point):
-        start = step.stretch.commits[0].sha[:9]
+def _fork_warnings(span: RevisionRange, transitions: Sequence[Transition]) -> Iterator[Message]:
+    """Yield a warning for changes that are only on the start's own branch, and so in no commit of the range."""
+    for transition in transitions:
+        if not transition.run.is_fork_point:
+            continue
+        start = transition.run.commits[0].sha[:9]
         text = f"{span.start} is not on the line to {span.end}, which starts at {start}. Going from {span.start} to it:"
-        yield Message(text, [Text("\n".join(_what(step)))])
+        yield Message(text, [Text("\n".join(_change_lines(transition)))])
 
 
-def _what(step: Step) -> list[str]:
+def _change_lines(transition: Transition) -> list[str]:
     """Return the lines that say what changed at one commit. Findings that share a cause follow one another."""
     by_cause: dict[str | None, list[Finding]] = {}
-    for finding in step.findings:
+    for finding in transition.findings:
         by_cause.setdefault(finding.cause.text if finding.cause else None, []).append(finding)
     lines = []
     for cause, findings in by_cause.items():
@@ -127,9 +149,9 @@ def _what(step: Step) -> list[str]:
             else:
                 lines.append(f"{message}, with the same cause")
             lines += _conditions(finding)
-    lines += [f"{heading}: {items}" for heading, items in grouped(step.changes)]
-    if step.since:
-        lines.append(f"Compared with {step.since.sha[:9]}: the change may lie in the unloadable commits between")
+    lines += [f"{heading}: {items}" for heading, items in grouped(transition.changes)]
+    if transition.since:
+        lines.append(f"Compared with {transition.since.sha[:9]}: the change may lie in the unloadable commits between")
     return lines
 
 
@@ -140,15 +162,15 @@ def _conditions(finding: Finding) -> Iterator[str]:
         yield f"Seen with {', '.join(f'{name}={value!r}' for name, value in options.items())}"
 
 
-def _section(title: str, steps: Sequence[Step]) -> Text:
+def _section(title: str, transitions: Sequence[Transition]) -> Text:
     lines = [f"{title}:"]
-    for step in steps:
-        commit = step.stretch.commits[0]
+    for transition in transitions:
+        commit = transition.run.commits[0]
         lines.append(f"  {commit.sha[:9]}  {commit.date}  {commit.subject}")
-        lines += [f"      {shorten(text, _LINE, placeholder=' ...')}" for text in _what(step)]
+        lines += [f"      {shorten(text, _LINE, placeholder=' ...')}" for text in _change_lines(transition)]
     return Text("\n".join(lines))
 
 
-def _entry(step: Step) -> dict[str, Any]:
-    commit = step.stretch.commits[0]
-    return {"commit": commit.sha, "date": commit.date, "subject": commit.subject, "what": _what(step)}
+def _entry(transition: Transition) -> dict[str, Any]:
+    commit = transition.run.commits[0]
+    return {"commit": commit.sha, "date": commit.date, "subject": commit.subject, "what": _change_lines(transition)}

@@ -21,7 +21,7 @@ from parity_stubs.tree import Tree
 
 
 def sides_of(settings: Settings, before: Function, after: Function, names: Names) -> Sides:
-    """The settings' waivers and batch concern an adapter, so none applies."""
+    """Return two revisions as the sides of a diff. The settings' waivers and batch are an adapter's, and left out."""
     before, after = (replace(side, roles=settings.input, given=settings.set) for side in (before, after))
     sweep = replace(sweep_of(settings, settings.set), read_batch=None, gradient_only=False)
     # A function that a fork has moved is read by its signature, and its options may go by other names.
@@ -30,14 +30,14 @@ def sides_of(settings: Settings, before: Function, after: Function, names: Names
 
 
 def moved(function: Function, upstream: Upstream) -> Function | None:
-    """Return the one function of that name in another source, which keeps it in some other file."""
+    """Return the function of the same name in `upstream`, if exactly one of its files defines one."""
     name = function.spec.rpartition(":")[2]
     holders = [path for path, content in package_files(upstream.tree).items() if f"\ndef {name}(".encode() in content]
     return Function(f"{holders[0]}:{name}", upstream.origin, upstream=upstream.tree) if len(holders) == 1 else None
 
 
 def identity(function: Function) -> str:
-    """Return what two revisions share only if the function runs the same code in both, with the same options."""
+    """Return a key that is equal for two revisions only if the function has the same code and options in both."""
     tree, interface = function.upstream, function.interface
     assert tree is not None
     if interface is not None:
@@ -50,7 +50,7 @@ def identity(function: Function) -> str:
 
 
 def changed_and_not_run(before: Tree, after: Tree, results: Sequence[Compared], near: str) -> list[str]:
-    """Return the source files that differ between the two, and that neither ran. Those near a module or a file lead."""
+    """Return the source files that differ, and that neither side ran. Those closest to `near` come first."""
     old, new = package_files(before), package_files(after)
     sides = [side for result in results for side in (result.reference, result.candidate)]
     ran = {from_package(after.package, path) for side in sides for path in side.upstream_files}

@@ -1,4 +1,4 @@
-"""Walks upstream's first-parent history, and finds the stretches over which a target stays the same."""
+"""Walks upstream's first-parent history, and finds the runs of commits over which a target stays the same."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from parity_stubs.tree import Files, Tree
 
 
 @dataclass(frozen=True)
-class Span:
+class RevisionRange:
     """The range `start..end`, as the user named its ends."""
 
     start: str
     end: str
 
     @classmethod
-    def parse(cls, text: str) -> Span:
+    def parse(cls, text: str) -> RevisionRange:
         start, dots, end = text.partition("..")
         if not (start and dots) or end.startswith("."):
             raise ParityError(f"A range is REV_A..REV_B, such as v0.6.0..main, not {text!r}.")
@@ -37,10 +37,11 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Commits in a row with one state: the source that runs, and its options. `state` is the reason if it has none.
+class CommitRun:
+    """Consecutive commits at which the target has the same code and options.
 
-    Stretches of equal state share one object. `is_fork_point` marks where B's line starts, when that is not A.
+    `state` is the target there, or the reason why it cannot be loaded. Runs in the same state share one object.
+    `is_fork_point` marks the commit at which the end's first-parent line begins, if the start is not on that line.
     """
 
     commits: tuple[Commit, ...]
@@ -48,42 +49,47 @@ class Stretch:
     is_fork_point: bool = False
 
 
-def stretches(
-    repository: Repository, span: Span, target: str, show: Progress, *, per_task: bool = False
-) -> list[Stretch]:
+def commit_runs(
+    repository: Repository, span: RevisionRange, target: str, show: Progress, *, per_task: bool = False
+) -> list[CommitRun]:
+    """Return the first-parent commits of `span`, oldest first, grouped by the target's state."""
     project = project_of(target)
 
-    def walk(objects: Objects, shas: list[str]) -> list[Stretch]:
-        commits, fork_point = _line(objects, span, *shas)
+    def walk(objects: Objects, shas: list[str]) -> list[CommitRun]:
+        commits, fork_point = _first_parent_line(objects, span, *shas)
         states: dict[str, Function | str] = {}
         runs: list[tuple[Function | str, list[Commit]]] = []
-        watched: _Watched | None = None
+        traced: _TracedFiles | None = None
         for number, commit in enumerate(commits):
             show("Reading commits", number, len(commits))
             files = objects.files(commit.sha)
-            if watched is None or not watched.would_see_the_same(files):
-                watched = _Watched(files)
+            if traced is None or not traced.would_see_the_same(files):
+                traced = _TracedFiles(files)
                 try:
                     origin = Origin(project.name, "git", redact(repository.location), None, commit.sha)
-                    function = target_in(Upstream(origin, Tree(watched, project.package)), target, per_task=per_task)
+                    function = target_in(Upstream(origin, Tree(traced, project.package)), target, per_task=per_task)
                     if (key := identity(function)) not in states:
                         states[key] = replace(function, upstream=Tree(files, project.package).snapshot())
                     state = states[key]
                 except Unreadable:
                     raise
                 except ParityError as error:
-                    state, watched = states.setdefault(str(error), str(error)), None
+                    state = states.setdefault(str(error), str(error))
+                    traced = None
             if not runs or runs[-1][0] is not state or commit == fork_point:
                 runs.append((state, []))
             runs[-1][1].append(commit)
-        return [Stretch(tuple(run), state, run[0] == fork_point) for state, run in runs]
+        return [CommitRun(tuple(run), state, run[0] == fork_point) for state, run in runs]
 
     return repository.visit([span.start, span.end], walk, history=True)
 
 
-def _line(objects: Objects, span: Span, start: str, end: str) -> tuple[list[Commit], Commit | None]:
-    """Return A and the commits that lead to B. If those branch off elsewhere than at A, that commit comes second."""
-    first, later = objects.log("-1", start), objects.log(end, f"^{start}")
+def _first_parent_line(
+    objects: Objects, span: RevisionRange, start: str, end: str
+) -> tuple[list[Commit], Commit | None]:
+    """Return `start` and the commits that lead to `end`, and their fork point if they do not branch off at `start`."""
+    first = objects.log("-1", start)
+    later = objects.log(end, f"^{start}")
     if not later and start != end:
         raise ParityError(f"{span.end} is older than {span.start}. Write the range as {span.end}..{span.start}.")
     parent = objects.commit(f"{later[0].sha}^") if later else start
@@ -94,8 +100,8 @@ def _line(objects: Objects, span: Span, start: str, end: str) -> tuple[list[Comm
 
 
 @dataclass(frozen=True)
-class _Watched:
-    """Files that remember what was asked of them. Few commits change any answer, and only those need parsing."""
+class _TracedFiles:
+    """Files that record each read, so that a commit which changes none of them need not be parsed."""
 
     files: Files
     contents: dict[str, bytes | None] = field(default_factory=dict)

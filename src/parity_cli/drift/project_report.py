@@ -12,8 +12,8 @@ from parity_cli.checking.gaps import cases_data, gap_warnings, not_checked
 from parity_cli.checking.provenance import origin_data, origin_text
 from parity_cli.drift.changes import changes_between, grouped
 from parity_cli.drift.diff_report import not_run_blocks
+from parity_cli.drift.project import ProjectDiff, Status, TargetDiff
 from parity_cli.drift.revisions import changed_and_not_run
-from parity_cli.drift.survey import Entry, Status, Survey
 from parity_cli.reports.model import Block, Facts, Message, Report, Text
 from parity_cli.wording import listed
 from parity_harness.model.result import Finding
@@ -22,23 +22,30 @@ from parity_harness.model.result import Finding
 _SHOWN_IN_FULL = 2
 
 
-def survey_report(survey: Survey, entries: Sequence[Entry], again: str) -> Report:
+def project_report(project_diff: ProjectDiff, entries: Sequence[TargetDiff], again: str) -> Report:
     """`again` is the command that compares the same two sources, less its target."""
-    names, counts = survey.names, Counter(entry.status for entry in entries)
+    names = project_diff.names
+    counts = Counter(entry.status for entry in entries)
     findings = _findings(entries, (names.reference, names.candidate))
     results = [entry.result.compared for entry in entries if entry.result]
-    not_run = changed_and_not_run(survey.before.tree, survey.after.tree, results, survey.project.module)
+    not_run = changed_and_not_run(
+        project_diff.before.tree, project_diff.after.tree, results, project_diff.project.module
+    )
     shown, hidden = not_run_blocks(not_run)
     facts = [*_by_status(entries, most=8), *shown]
     if first := next((entry for entry in entries if entry.status == "changed"), None):
         facts.append(("One in full", f"{again} --target {first.name}"))
-    origins = [("A", origin_text(survey.before.origin)), ("B", origin_text(survey.after.origin))]
+    origins = [("A", origin_text(project_diff.before.origin)), ("B", origin_text(project_diff.after.origin))]
     rest = findings[_SHOWN_IN_FULL:]
     error = None if findings else _error(entries)
-    headline = "DIFFERENT" if findings else "NOT COMPARED" if error else "SAME NUMBERS"
+    headline = "SAME NUMBERS"
+    if findings:
+        headline = "DIFFERENT"
+    elif error:
+        headline = "NOT COMPARED"
     return Report(
         "diff",
-        title=f"{headline}  {survey.project.name}, {names.reference} -> {names.candidate}",
+        title=f"{headline}  {project_diff.project.name}, {names.reference} -> {names.candidate}",
         findings=[*findings[:_SHOWN_IN_FULL], *map(_in_brief, rest)],
         warnings=list(map(Message, _warnings(entries, names.candidate))),
         blocks=[Facts(facts)],
@@ -49,9 +56,9 @@ def survey_report(survey: Survey, entries: Sequence[Entry], again: str) -> Repor
             Facts([*_by_status(entries, most=len(entries)), *origins]),
         ],
         data={
-            "target": survey.project.name,
-            "a": origin_data(survey.before.origin),
-            "b": origin_data(survey.after.origin),
+            "target": project_diff.project.name,
+            "a": origin_data(project_diff.before.origin),
+            "b": origin_data(project_diff.after.origin),
             "targets": list(map(_entry_data, entries)),
             "changes": [{**change, "target": entry.name} for entry in entries for change in _changes_data(entry)],
             "not_run": not_run,
@@ -61,9 +68,9 @@ def survey_report(survey: Survey, entries: Sequence[Entry], again: str) -> Repor
     )
 
 
-def _findings(entries: Sequence[Entry], columns: tuple[str, str]) -> list[Message]:
-    """A change in a shared helper shows in many targets, and is one finding."""
-    groups: dict[object, list[tuple[Entry, Finding]]] = {}
+def _findings(entries: Sequence[TargetDiff], columns: tuple[str, str]) -> list[Message]:
+    """Return one message for each distinct finding. A change in a shared helper shows in many targets."""
+    groups: dict[object, list[tuple[TargetDiff, Finding]]] = {}
     for entry in entries:
         for finding in entry.result.compared.findings if entry.result else ():
             is_explained = finding.cause or finding.waivers
@@ -85,7 +92,7 @@ def _in_brief(finding: Message) -> Message:
     return replace(finding, blocks=[block for block in finding.blocks if isinstance(block, Facts)])
 
 
-def _error(entries: Sequence[Entry]) -> str | None:
+def _error(entries: Sequence[TargetDiff]) -> str | None:
     if lost := [entry for entry in entries if entry.severity == "error"]:
         return f"Cannot compare {listed([entry.name for entry in lost])}. For the first: {lost[0].reason}"
     if not any(entry.status == "same" for entry in entries):
@@ -93,7 +100,7 @@ def _error(entries: Sequence[Entry]) -> str | None:
     return None
 
 
-def _warnings(entries: Sequence[Entry], after: str) -> Iterator[str]:
+def _warnings(entries: Sequence[TargetDiff], after: str) -> Iterator[str]:
     if gone := [_brief(entry.name) for entry in entries if entry.status == "gone"]:
         yield f"{after} no longer has {listed(gone)}."
     if unknown := [_brief(entry.name) for entry in entries if entry.severity != "note"]:
@@ -107,7 +114,7 @@ def _warnings(entries: Sequence[Entry], after: str) -> Iterator[str]:
     yield from (f"{listed(names, most=3)}: {text}" for text, names in targets.items())
 
 
-def _by_status(entries: Sequence[Entry], most: int) -> Iterator[tuple[str, str]]:
+def _by_status(entries: Sequence[TargetDiff], most: int) -> Iterator[tuple[str, str]]:
     for status in get_args(Status):
         if names := [_brief(entry.name) for entry in entries if entry.status == status]:
             yield status.capitalize(), listed(names, most=most)
@@ -116,7 +123,7 @@ def _by_status(entries: Sequence[Entry], most: int) -> Iterator[tuple[str, str]]
         yield "Same numbers, with other inputs, options or metrics", listed([_brief(e.name) for e in edited], most=most)
 
 
-def _details(entries: Sequence[Entry]) -> Iterator[Block]:
+def _details(entries: Sequence[TargetDiff]) -> Iterator[Block]:
     for entry in entries:
         rows = grouped(changes_between(entry.result)) if entry.result else []
         rows += [("Not compared", entry.reason)] if entry.reason else []
@@ -124,7 +131,7 @@ def _details(entries: Sequence[Entry]) -> Iterator[Block]:
             yield Text("\n".join([entry.name, *(f"  {label}: {text}" for label, text in rows)]))
 
 
-def _entry_data(entry: Entry) -> dict[str, Any]:
+def _entry_data(entry: TargetDiff) -> dict[str, Any]:
     compared = entry.result.compared if entry.result else None
     return {
         "name": entry.name,
@@ -135,11 +142,11 @@ def _entry_data(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _changes_data(entry: Entry) -> list[dict[str, str]]:
+def _changes_data(entry: TargetDiff) -> list[dict[str, str]]:
     changes = changes_between(entry.result) if entry.result else ()
     return [{"kind": change.kind, "message": change.message} for change in changes]
 
 
 def _brief(target: str) -> str:
-    """Leave out the file of a function that is no registered target."""
+    """Return a target's name, or just the function of a `FILE:FUNCTION`."""
     return target.rpartition(":")[2] if ".py:" in target else target

@@ -6,6 +6,7 @@ import ast
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from parity_cli.checking.functions import by_shortest_name
 from parity_cli.checking.sides import runtime_of, time_limit
 from parity_cli.drift.revisions import identity, moved, sides_of
 from parity_cli.settings import Settings
@@ -18,20 +19,19 @@ from parity_harness.model.gaps import Severity
 from parity_harness.model.request import Names
 from parity_harness.model.result import Diffed
 from parity_harness.sides.channel import Stopped
-from parity_harness.trainers import is_in_a_file, offered, short_name
+from parity_harness.trainers import is_in_a_file, offered
 from parity_harness.trainers.mapping import refuse_unknown_options
 from parity_harness.trainers.names import role_of
 from parity_stubs.errors import Absent, ParityError
 from parity_stubs.syntax import Module, find_module
 
 Status = Literal["changed", "not compared", "new", "gone", "same"]
-# A function, or the reason why it cannot be read.
-Found = Function | str
+FunctionOrReason = Function | str
 
 
 @dataclass(frozen=True)
-class Entry:
-    """What became of one target. It has a `result` if it was run, or else a `reason` and how much that weighs."""
+class TargetDiff:
+    """One target's outcome: a `result` if it was run, and a `reason` with its `severity` if it could not be."""
 
     name: str
     status: Status
@@ -41,7 +41,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Survey:
+class ProjectDiff:
     worker: Worker
     settings: Settings
     project: Project
@@ -49,7 +49,7 @@ class Survey:
     after: Upstream
     names: Names
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[TargetDiff]:
         """Return the trainer's targets, and then the other functions of the module that holds them."""
         old, new = _targets(self.project, self.before), _targets(self.project, self.after)
         claimed = {_function_name(item) for item in (*old.values(), *new.values()) if isinstance(item, Function)}
@@ -65,29 +65,32 @@ class Survey:
         refuse_unknown_options(self.settings.set, list(filter(None, taken)), "No target")
         return entries
 
-    def _entry(self, name: str, before: Found | None, after: Found | None) -> Entry:
+    def _entry(self, name: str, before: FunctionOrReason | None, after: FunctionOrReason | None) -> TargetDiff:
         if before is None or after is None:
-            return Entry(name, "new" if before is None else "gone")
+            return TargetDiff(name, "new" if before is None else "gone")
         if isinstance(before, str) or isinstance(after, str):
-            reason = f"at {self.names.candidate}, {after}" if isinstance(after, str) else None
-            reason = reason or f"at {self.names.reference}, {before}"
-            is_old = isinstance(before, str) and isinstance(after, str)
-            return Entry(name, "not compared", reason=reason, severity="note" if is_old else "error")
+            end, why = (self.names.candidate, after) if isinstance(after, str) else (self.names.reference, before)
+            is_neither_read = isinstance(before, str) and isinstance(after, str)
+            return TargetDiff(
+                name, "not compared", reason=f"at {end}, {why}", severity="note" if is_neither_read else "error"
+            )
         if identity(before) == identity(after):
-            return Entry(name, "same")
+            return TargetDiff(name, "same")
         sides = sides_of(self.settings, before, after, self.names)
         self.worker.begin(time_limit(self.settings), f"Comparing {name}")
-        if (reason := self._why_not(after)) and self._why_not(before):
-            return Entry(name, "not compared", reason=f"neither can be run. {reason}", severity="warning")
+        if (reason := self._load_error(after)) and self._load_error(before):
+            return TargetDiff(name, "not compared", reason=f"neither can be run. {reason}", severity="warning")
         try:
             result = diff(self.worker, sides, stop_early=True, among_many=True)
         except Stopped:
             raise
         except ParityError as error:
-            return Entry(name, "not compared", reason=str(error), severity="warning" if is_in_a_file(name) else "error")
-        return Entry(name, "changed" if result.compared.findings else "same", result)
+            return TargetDiff(
+                name, "not compared", reason=str(error), severity="warning" if is_in_a_file(name) else "error"
+            )
+        return TargetDiff(name, "changed" if result.compared.findings else "same", result)
 
-    def _why_not(self, function: Function) -> str | None:
+    def _load_error(self, function: Function) -> str | None:
         function = replace(function, roles=self.settings.input, given=self.settings.set)
         try:
             try_alone(self.worker, function, runtime_of(self.settings))
@@ -98,7 +101,7 @@ class Survey:
         return None
 
 
-def _targets(project: Project, upstream: Upstream) -> dict[str, Found]:
+def _targets(project: Project, upstream: Upstream) -> dict[str, FunctionOrReason]:
     """Return the targets by their shortest names. A source that lacks the project's module has none."""
     if upstream.tree.find(project.package) is None:
         raise ParityError(f"{upstream.origin.revision} holds no package {project.package}. Is it {project.name}?")
@@ -108,10 +111,8 @@ def _targets(project: Project, upstream: Upstream) -> dict[str, Found]:
         if upstream.tree.find(project.module):
             raise
         return {}
-    short = [short_name(name) for name in offers]
-    found: dict[str, Found] = {}
-    for full_name, read in offers.items():
-        name = full_name if short.count(short_name(full_name)) > 1 else short_name(full_name)
+    found: dict[str, FunctionOrReason] = {}
+    for name, read in by_shortest_name(offers).items():
         try:
             interface = read()
             found[name] = Function(interface.function, upstream.origin, upstream=upstream.tree, interface=interface)
@@ -122,7 +123,7 @@ def _targets(project: Project, upstream: Upstream) -> dict[str, Found]:
     return found
 
 
-def _other_functions(project: Project, upstream: Upstream, claimed: set[str]) -> dict[str, Found]:
+def _other_functions(project: Project, upstream: Upstream, claimed: set[str]) -> dict[str, FunctionOrReason]:
     """Return the public functions beside the targets, such as a KL estimate or a loss that a fork has added."""
     module = find_module(upstream.tree, project.module)
     path = f"{project.module.replace('.', '/')}.py"
