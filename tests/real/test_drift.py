@@ -1,10 +1,12 @@
-"""`parity port` and `parity diff` on the real trainers."""
+"""`parity port`, `diff` and `history` on the real trainers."""
 
 import pytest
 
 from support.checks import assert_code, command, kinds
 
 pytestmark = pytest.mark.slow
+
+CORE = "verl/trainer/ppo/core_algos.py"
 
 
 def port(source, destination, *settings):
@@ -29,3 +31,31 @@ def test_cispo_from_trl_to_verl(verl_wheels, trl_clone, monkeypatch):
 def test_a_difference_on_padding_shows_in_both_orders(verl_clone, order):
     flags = "--upstream-repo", verl_clone, "--target", "verl:reinforce_plus_plus_baseline", "--seeds", 1
     assert kinds(assert_code(command("diff", *order, *flags), 1)) == ["value"]
+
+
+def test_the_value_loss_was_halved(verl_clone):
+    flags = "--upstream-repo", verl_clone, "--target", f"{CORE}:compute_value_loss", "--seeds", 1
+    run = assert_code(command("diff", "c3ffce26d143", "6e15bbe25831", *flags), 1)
+    assert "0.5" in run.json["findings"][0]["cause"]
+
+
+def test_a_difference_that_needs_the_totals_of_a_step(verl_clone):
+    flags = "--upstream-repo", verl_clone, "--target", "verl:vanilla", "--seeds", 1
+    assert "both" in kinds(assert_code(command("diff", "03396b02b", "b8d91ef8d", *flags), 1))
+
+
+def test_history_finds_a_change_behind_a_commit_that_raises(verl_clone):
+    flags = "--upstream-repo", verl_clone, "--target", "verl:vanilla", "--seeds", 1
+    assert "divided by the rows" in assert_code(command("history", "v0.6.1..v0.9.0", *flags), 0).stdout
+
+
+@pytest.mark.parametrize("order", [("a91f6e52f", "9d7bca91a"), ("9d7bca91a", "a91f6e52f")])
+def test_a_kl_term_without_a_gradient_shows_in_both_orders(skyrl_clone, order):
+    target = "skyrl/backends/skyrl_train/utils/ppo_utils.py:compute_approx_kl"
+    run = command("diff", *order, "--upstream-repo", skyrl_clone, "--target", target, "--seeds", 1)
+    assert {*kinds(assert_code(run, 1))} <= {"off_graph", "gradient"}
+
+
+def test_a_change_outside_the_target_is_listed_as_not_run(prime_rl_clone):
+    run = assert_code(command("diff", "ea2f39004", "1d9ca9255", "--upstream-repo", prime_rl_clone, "--seeds", 1), 0)
+    assert "train.py" in run.stdout.partition("Not run")[2]

@@ -8,7 +8,7 @@ import pytest
 from parity_cli.upstream import open_upstream
 from parity_harness.trainers import PLAIN
 from support import ROOT
-from support.checks import assert_code, check, kinds
+from support.checks import assert_code, check, command, kinds
 
 pytestmark = pytest.mark.slow
 
@@ -39,14 +39,17 @@ FUNCTIONS = [
 ]
 
 
-@pytest.mark.parametrize(("clone", "commit", "function", "target", "rev", "causes"), FUNCTIONS)
-def test_a_function_of_a_fork(clone, commit, function, target, rev, causes, fork_clones, request):
-    if not (fork_clones / clone).is_dir():
-        pytest.skip(f"needs a clone of {clone} in FORK_CLONES")
-    tree = open_upstream(PLAIN.project, rev=commit, repo=str(fork_clones / clone)).tree
-    for path, content in tree.files.contents.items():
+def check_out(clone, commit):
+    if not clone.is_dir():
+        pytest.skip(f"needs a clone of {clone.name} in FORK_CLONES")
+    for path, content in open_upstream(PLAIN.project, rev=commit, repo=str(clone)).tree.files.contents.items():
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_bytes(content)
+
+
+@pytest.mark.parametrize(("clone", "commit", "function", "target", "rev", "causes"), FUNCTIONS)
+def test_a_function_of_a_fork(clone, commit, function, target, rev, causes, fork_clones, request):
+    check_out(fork_clones / clone, commit)
     upstream = request.getfixturevalue("prime_rl_clone" if "prime" in target else "verl_clone")
     run = check("--adapter", function, "--target", target, "--upstream-repo", upstream, "--upstream-rev", rev)
 
@@ -54,6 +57,18 @@ def test_a_function_of_a_fork(clone, commit, function, target, rev, causes, fork
     assert len(findings) == len(causes)
     assert all(word in (finding["cause"] or "") for word, finding in zip(causes, findings, strict=True))
     assert "crash" not in run.stdout
+
+
+def test_a_fork_with_two_differences(fork_clones, verl_clone):
+    check_out(fork_clones / "SPPO", "e1b4f27")
+    run = command("diff", "v0.6.1", ".", "--target", "verl:vanilla", "--upstream-repo", verl_clone, "--seeds", 1)
+    assert kinds(assert_code(run, 1)) == ["both", "not_finite"]
+
+
+def test_a_forks_own_loss_overwrites_the_mask(fork_clones):
+    check_out(fork_clones / "Lp-Reg-dev", "33b27e2")
+    run = assert_code(command("vet", "--adapter", f"{CORE}:compute_policy_loss_8020_split", "--seeds", 1), 1)
+    assert "edits" in [finding["law"] for finding in run.json["findings"]]
 
 
 def test_ligers_fused_loss_against_a_plain_one(wheels):
