@@ -106,7 +106,7 @@ def test_a_function_may_raise_on_a_ratio_that_overflows():
 
 
 def test_an_empty_list_of_values_is_refused():
-    assert_error(vet("--adapter", write_loss("total_tokens"), "--set", "scale=[]"), "scale is empty")
+    assert_error(vet("--adapter", write_loss("total_tokens"), "--set", "scale=[]"), "values for scale is empty")
 
 
 def test_an_unknown_option_is_refused():

@@ -6,7 +6,7 @@ import numpy as np
 
 from parity_harness.judge.outcome import Outcome
 from parity_harness.model.interface import Interface
-from parity_harness.model.request import Names
+from parity_harness.model.request import Names, sentence_start
 
 
 def judgment(outcome: Outcome, *, is_invariance: bool = False) -> str:
@@ -43,11 +43,6 @@ def message(outcome: Outcome, interface: Interface, names: Names) -> str:
     if kind == "value" and observed.gradients:
         return f"The {result} differs though its gradient agrees{where}"
     return f"The {result} and its gradient differ{where}" if kind == "both" else f"The {result} differs{where}"
-
-
-def sentence_start(name: str) -> str:
-    """A revision or a file keeps its own spelling."""
-    return name[0].upper() + name[1:] if name.split()[0] in ("the", "this", "upstream") else name
 
 
 def _result(outcome: Outcome, interface: Interface) -> str:

@@ -81,7 +81,7 @@ class _Trial:
                 steering = clean.steering and clean.steering.for_another(candidate)
                 cases = itertools.chain(self.cases, steering.cases() if steering else ())
                 for _ in replace(sweeper, start_reference=self._start_reference).run(cases):
-                    if sweeper.tally.failures:
+                    if clean.failures_in(sweeper.tally):
                         return "failed"
                     if sweeper.tally.notes.keys() - clean.tally.notes.keys():
                         return "warned"

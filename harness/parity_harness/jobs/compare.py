@@ -15,9 +15,11 @@ from parity_harness.jobs.recordings import Playback
 from parity_harness.judge.allowance import metric_differs
 from parity_harness.judge.coverage import gaps_of
 from parity_harness.judge.outcome import Outcome
+from parity_harness.judge.tally import Tally
 from parity_harness.model.case import Case, Note
 from parity_harness.model.function import Function, Loaded
 from parity_harness.model.gaps import Gap
+from parity_harness.model.request import sentence_start
 from parity_harness.model.result import Branch, Compared, Finding, Inconclusive
 from parity_harness.model.stored import Recording
 from parity_harness.search.steering import Steering
@@ -46,7 +48,9 @@ class Check:
             self.pair = replace(pair, comparison=comparison)
         elif isinstance(comparison.reference, ForkedSide):
             self.steering = Steering(pair.plan, comparison.rules, comparison.reference, comparison.candidate)
-        self.sweeper = Sweeper(comparison, self.tally, invariances if with_invariances else ())
+        self.sweeper = Sweeper(
+            comparison, self.tally, invariances if with_invariances else (), pair.sides.sweep.gradient_only
+        )
 
     def drawn_cases(self) -> Iterator[Case]:
         return iter(self.playback.side.answers) if self.playback else self.pair.plan.cases()
@@ -60,12 +64,15 @@ class Check:
         for size in self.sweeper.run(cases):
             done += size
             worker.show(f"Checked {done:,} cases")
-            if stop_at_failure and self.tally.failures:
+            if stop_at_failure and self.failures_in(self.tally):
                 return
 
-    def gradient_failures(self) -> list[Outcome]:
-        """Return the failures that --gradient-only does not let pass."""
-        return list(filter(self._changes_training, self.tally.failures))
+    def failures_in(self, tally: Tally) -> list[Outcome]:
+        """Return the failures that count: all of them, or those that --gradient-only does not let pass."""
+        return list(filter(self._counts, tally.failures))
+
+    def _counts(self, failure: Outcome) -> bool:
+        return not self.pair.sides.sweep.gradient_only or self._changes_training(failure)
 
     def _with_ordinary_parts(self, cases: Iterator[Case]) -> Iterator[Case]:
         """One extreme token must not excuse a batch. A fault at one length, or by one threshold, shows in no other."""
@@ -102,8 +109,7 @@ class Check:
     def result_with_proof(self) -> Compared:
         from parity_harness.jobs import proof  # it imports z3, which is an extra
 
-        counts = self._changes_training if self.pair.sides.sweep.gradient_only else lambda failure: True
-        found = proof.search(self.pair, self.tally, counts)
+        found = proof.search(self.pair, self.tally, self._counts)
         return proof.with_proof(self.pair, self.result(), found)
 
     def _findings(self) -> tuple[list[Finding], list[Finding]]:
@@ -137,10 +143,9 @@ class Check:
 
     def _unexplained(self) -> list[Finding]:
         sides = self.pair.sides
-        failures = self.gradient_failures() if sides.sweep.gradient_only else self.tally.failures
         return [
             Finding(wording.judgment(failure), wording.message(failure, self.pair.pairing.shared, sides.names))
-            for failure in failures[:1]
+            for failure in self.failures_in(self.tally)[:1]
         ]
 
     def _notes(self, candidate: Loaded) -> Iterator[tuple[Note, Outcome | None]]:
@@ -164,7 +169,7 @@ class Check:
                 how = "gives another result"
             else:
                 continue
-            start = f"{wording.sentence_start(names.reference)} stays finite with {probe.case.probe}"
+            start = f"{sentence_start(names.reference)} stays finite with {probe.case.probe}"
             yield f"{start}, and {names.candidate} {how}. Such a batch would spoil a step."
             return
 
@@ -223,7 +228,7 @@ def _shared_code(pair: Pair, result: Compared, functions: set[tuple[str, str]]) 
     assert isinstance(reference, Function)
     name = pair.pairing.reference.own.function_name.rpartition(".")[2]
     if (result.reference.file, name) in functions and result.reference.line != result.candidate.line:
-        text = f"{wording.sentence_start(names.candidate)} calls {names.reference}'s own {name}"
+        text = f"{sentence_start(names.candidate)} calls {names.reference}'s own {name}"
         yield Gap("shared_code", f"{text}, so that part is compared with itself.", "warning")
     elif (result.reference.file, result.reference.line) == (result.candidate.file, result.candidate.line):
         yield Gap("shared_code", "The two sides are one function, so it is compared with itself.", "warning")

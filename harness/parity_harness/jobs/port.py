@@ -113,7 +113,7 @@ class _Port:
             if fits:
                 settings = search.plainest(search.preferred(settings, self._further_trials()), self._wide_trials())
             check = self._check(settings, fits)
-            refuting = [Trial(replace(item.case, dtype="float64")) for item in check.gradient_failures()]
+            refuting = [Trial(replace(item.case, dtype="float64")) for item in check.failures_in(check.tally)]
             refuting = sorted(refuting, key=lambda trial: trial.case.size)[:_ROUNDS]
             if not fits or not search.trials.distances(refuting, [settings])[0]:
                 break

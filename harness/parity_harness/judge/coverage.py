@@ -10,7 +10,7 @@ import numpy as np
 from parity_harness.contract.model import GapLimits
 from parity_harness.judge.tally import Tally
 from parity_harness.model.gaps import Gap, GapKind, Severity
-from parity_harness.model.request import Names
+from parity_harness.model.request import Names, sentence_start
 from parity_harness.relations.invariances import INVARIANCES
 
 _WHY = {
@@ -35,7 +35,7 @@ def gaps_of(tally: Tally, limits: GapLimits, names: Names) -> Iterator[Gap]:
     yield from _waived(tally, limits)
     yield from _held_to_less(tally, names)
     if tally.run and tally.reference_is_zero:
-        text = f"{names.reference.capitalize()} is 0 on every case, and so is its gradient, so nothing was checked."
+        text = f"{sentence_start(names.reference)} is 0 on every case, and so is its gradient, so nothing was checked."
         yield Gap("value", f"{text} Look for a --set that switches it off.", "error", tally.run)
 
 

@@ -75,3 +75,9 @@ class Names:
 
     reference: str = "upstream"
     candidate: str = "the adapter"
+
+
+def sentence_start(name: str) -> str:
+    """Return a side's name as it opens a sentence. A revision or a file keeps its own spelling."""
+    is_prose = name.split()[0].removesuffix("'s") in ("the", "this", "upstream", "your")
+    return name[0].upper() + name[1:] if is_prose else name

@@ -31,6 +31,7 @@ class Sweeper:
     comparison: Comparison
     tally: Tally
     invariances: Sequence[Invariance] = ()
+    gradient_only: bool = False
     start_reference: Expecting | None = None
 
     def run(self, cases: Iterable[Case]) -> Iterator[int]:
@@ -58,13 +59,23 @@ class Sweeper:
             for (case, _), observation, answer in zip(calls, observations, expected(), strict=False):
                 plain[case] = self._accuracy(case, observation, answer)
             for (case, invariance), observation in zip(calls, observations, strict=True):
-                first = plain[case]
-                if invariance and first.status == "match":
-                    outcome = Outcome(case, invariance, observation, first.expectation, first.observed)
-                    self.tally.add(self._decided(self.comparison.judged(outcome)))
+                if invariance:
+                    self._invariance(plain[case], invariance, observation)
             return len(plain)
 
         return finish
+
+    def _invariance(self, first: Outcome, invariance: Invariance, observed: Observation) -> None:
+        """Hold a call to the plain one, if that one passed. A value that is let pass has no allowance to go by."""
+        if first.status != "match" and not self._is_let_pass(first):
+            return
+        outcome = Outcome(first.case, invariance, observed, first.expectation, first.observed)
+        outcome = self._decided(self.comparison.judged(outcome))
+        if first.status == "match" or not self._is_let_pass(outcome):
+            self.tally.add(outcome)
+
+    def _is_let_pass(self, outcome: Outcome) -> bool:
+        return self.gradient_only and outcome.status == "fail" and outcome.judgment.parts == {"value"}
 
     def _accuracy(self, case: Case, observed: Observation, answer: Expectation | Observation) -> Outcome:
         """Decide a case. Return the outcome of the whole of it, which is what its invariances build on."""

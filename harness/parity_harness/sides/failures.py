@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from parity_harness.model.request import sentence_start
 from parity_harness.trainers import PROJECTS
 from parity_stubs.errors import ParityError
 from parity_stubs.loader import is_installed
@@ -25,19 +26,19 @@ def cannot_run_here(error: BaseException, who: str) -> ParityError | None:
     place = own_place(frames)
     innermost = frames[-1] if frames else traceback.FrameSummary("", 0, "", line="")
     if isinstance(error, StandInUsed):
-        return ParityError(f"{who.capitalize()} cannot run here{place}: {error}. {_how_to_supply(str(error))}")
+        return ParityError(f"{sentence_start(who)} cannot run here{place}: {error}. {_how_to_supply(str(error))}")
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
-        return ParityError(f"{who.capitalize()} ran out of memory. If it really needs more, raise --memory-limit.")
+        return ParityError(f"{sentence_start(who)} ran out of memory. If it really needs more, raise --memory-limit.")
     if "/torch/distributed/" in innermost.filename:
         return ParityError(
-            f"{who.capitalize()} needs a process group{place}, and parity calls it in one process. Skip that call "
+            f"{sentence_start(who)} needs a process group{place}, and parity calls it in one process. Skip that call "
             "unless torch.distributed.is_initialized(), or check the whole step with `parity step`."
         )
     asserted = (innermost.line or "") if isinstance(error, AssertionError) else ""
     is_on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
     if not is_on_gpu and _NO_GPU.search(f"{error} {asserted}"):
         return ParityError(
-            f"{who.capitalize()} needs a GPU{place}: {_first_line(error)}. Use --device cuda where there is one, "
+            f"{sentence_start(who)} needs a GPU{place}: {_first_line(error)}. Use --device cuda where there is one, "
             "or let it follow the device of its inputs."
         )
     if "/triton/" in innermost.filename:

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from parity_harness.model.function import Function
-from parity_harness.model.request import Runtime
+from parity_harness.model.request import Runtime, sentence_start
 from parity_harness.sides.base import Worker
 from parity_harness.sides.channel import ask_for_fork, ask_to_end, ending, send
 from parity_stubs.errors import ParityError
@@ -42,7 +42,7 @@ class Process:
         try:
             return self._worker.receive(self.connection)
         except EOFError:
-            message = f"{self._who.capitalize()}'s process ended {ending(self.stop())} before the check was done."
+            message = f"{sentence_start(self._who)}'s process ended {ending(self.stop())} before the check was done."
             raise self._worker.stopped(message) from None
 
     def stop(self) -> int:

@@ -25,7 +25,7 @@ from parity_harness.model.case import Array, Case, Expectation, Observation
 from parity_harness.model.function import Binding, CodeNames, Description, Function, Loaded, Machine
 from parity_harness.model.gaps import Gap
 from parity_harness.model.interface import Interface
-from parity_harness.model.request import Runtime
+from parity_harness.model.request import Runtime, sentence_start
 from parity_harness.model.trace import Alteration, Site, Trace, Ways
 from parity_harness.sides import conditioning, precision, thresholds
 from parity_harness.sides.base import Call
@@ -129,7 +129,7 @@ class Server:
                 observations.append(self.runner.observe(case, invariance, watch))
         if uses_tf32(self.device):
             raise ParityError(
-                f"{self.who.capitalize()} switched TF32 on. Every contract needs it off: remove that line."
+                f"{sentence_start(self.who)} switched TF32 on. Every contract needs it off: remove that line."
             )
         return observations
 
@@ -200,7 +200,7 @@ class Server:
     def _refuse_to_wait(self, *args: Any, **kwargs: Any) -> NoReturn:
         place = own_place(traceback.extract_stack())
         raise ParityError(
-            f"{self.who.capitalize()} waits for a person, in breakpoint(), pdb or input(){place}. Remove that call."
+            f"{sentence_start(self.who)} waits for a person, in breakpoint(), pdb or input(){place}. Remove that call."
         )
 
 
@@ -234,7 +234,7 @@ def _as_answer(error: BaseException, who: str) -> ParityError:
         traceback.print_exception(error)
         return ParityError(f"parity itself failed ({type(error).__name__}: {error}). --log FILE keeps where.")
     what = f"sys.exit({error.code!r})" if isinstance(error, SystemExit) else repr(error)
-    return ParityError(f"{who.capitalize()} ended the run with {what}, so nothing was compared.")
+    return ParityError(f"{sentence_start(who)} ended the run with {what}, so nothing was compared.")
 
 
 def _ways(trace: Trace) -> dict[Site, Ways]:

@@ -161,10 +161,17 @@ def unchanged(config: Any, call: Callable[[], Any]) -> Any:
     before = settings()
     result = call()
     after = settings()
-    changed = [name for name, value in before.items() if after.get(name) != value]
+    changed = [name for name, value in before.items() if not _is_same(value, after.get(name))]
     if changed:
         raise BadReturn(f"changes config.{changed[0]}, which the trainer shares between calls")
     return result
+
+
+def _is_same(before: Any, after: Any) -> bool:
+    """`==` alone would take NaN for a change, and gives no single answer for two tensors."""
+    if type(before) is dict and type(after) is dict:
+        return before.keys() == after.keys() and all(_is_same(value, after[key]) for key, value in before.items())
+    return before is after or (before == after) is True
 
 
 def class_source(name: str, defaults: Mapping[str, Any], decorator: str = "") -> str:

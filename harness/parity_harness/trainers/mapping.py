@@ -9,7 +9,7 @@ from typing import Any
 from parity_harness.model.function import Binding
 from parity_harness.model.gaps import Gap
 from parity_harness.model.interface import LOGPROBS, Field, Interface
-from parity_harness.model.request import Names
+from parity_harness.model.request import Names, sentence_start
 from parity_harness.trainers.names import Concept, concept_of
 from parity_stubs.errors import ParityError, suggest
 from parity_stubs.option import Need, Option
@@ -118,7 +118,7 @@ class Mapper:
         if lacking and (len(lacking) == len(main) or any(item.name not in inputs for item in extra)):
             taken = ", ".join(f"{item.name} as {item.role}" for item in self.candidate.fields)
             raise ParityError(
-                f"{self.names.reference.capitalize()} takes {lacking[0].name}, and {self.names.candidate} takes "
+                f"{sentence_start(self.names.reference)} takes {lacking[0].name}, and {self.names.candidate} takes "
                 f"nothing of that kind ({taken}). Name another reference, or add --input NAME={lacking[0].role}."
             )
 
@@ -228,7 +228,7 @@ class Mapper:
             if is_unset and (option.unread or (option.required and option.kind == "other")):
                 default = f"the default {option.unread}, which is not a constant" if option.unread else "no default"
                 raise ParityError(
-                    f"{self.names.reference.capitalize()}'s {option.name} has {default}. Add --set {option.name}=VALUE."
+                    f"{sentence_start(self.names.reference)}'s {option.name} has {default}. Add --set {option.name}=VALUE."
                 )
             if option.name in own:
                 yield _within_both(option, own[option.name]) if self.equals else self._with_upper_bound(option, own)
@@ -236,7 +236,7 @@ class Mapper:
                 yield option
             elif theirs[option.name] == option.name and option.required:
                 raise ParityError(
-                    f"{self.names.reference.capitalize()} has no default for {option.name}, which "
+                    f"{sentence_start(self.names.reference)} has no default for {option.name}, which "
                     f"{self.names.candidate} does not take. Add --set {option.name}=VALUE, or --map NAME={option.name}."
                 )
         for name, option in own.items():
@@ -244,7 +244,7 @@ class Mapper:
                 continue
             if not self.equals or option.kind == "other":
                 raise ParityError(
-                    f"{self.names.candidate.capitalize()} needs {option.name}, which is no option of "
+                    f"{sentence_start(self.names.candidate)} needs {option.name}, which is no option of "
                     f"{self.names.reference}'s. Add --set {option.name}=VALUE, or --map {option.name}=OPTION."
                 )
             yield option
@@ -360,7 +360,7 @@ def _values(option: Option, given: Any, who: str) -> tuple[Any, ...]:
         raise ParityError(f"The list of values for {option.name} is empty. Give at least one.")
     for value in values:
         if problem := option.problem(value):
-            raise ParityError(f"{who.capitalize()}'s {option.name} {problem}, and {value!r} was given.")
+            raise ParityError(f"{sentence_start(who)}'s {option.name} {problem}, and {value!r} was given.")
     return tuple(float(value) if option.kind == "float" and value is not None else value for value in values)
 
 
