@@ -3,8 +3,8 @@
     python benchmarks/check.py [--rounds N] [--earlier PYTHON]
 
 PYTHON is an interpreter in which an earlier release is installed. The commands take turns, and each ratio is the median
-over the rounds. Memory is the peak of the proportional set size, summed over all of a command's processes, from one more
-run of each. `--watch` is timed from a save to the next verdict.
+over the rounds. Memory is the peak of the proportional set size, summed over all of a command's processes, from one
+more run of each. `--watch` is timed from a save to the next verdict.
 """
 
 import argparse

@@ -39,5 +39,5 @@ def command(ending, files):
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup may have started the tests
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 sys.modules["parity_cli.commands.demo"] = SimpleNamespace(command=command)
-main.COMMANDS["demo"] = ""
+main.COMMANDS.append("demo")
 main.main()

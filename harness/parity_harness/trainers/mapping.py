@@ -227,9 +227,8 @@ class Mapper:
             is_unset = option.name not in fixed
             if is_unset and (option.unread or (option.required and option.kind == "other")):
                 default = f"the default {option.unread}, which is not a constant" if option.unread else "no default"
-                raise ParityError(
-                    f"{sentence_start(self.names.reference)}'s {option.name} has {default}. Add --set {option.name}=VALUE."
-                )
+                who = sentence_start(self.names.reference)
+                raise ParityError(f"{who}'s {option.name} has {default}. Add --set {option.name}=VALUE.")
             if option.name in own:
                 yield _within_both(option, own[option.name]) if self.equals else self._with_upper_bound(option, own)
             elif theirs[option.name] == option.name and (not is_unset or (option.required and self.equals)):

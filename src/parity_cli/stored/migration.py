@@ -80,11 +80,12 @@ def _interface(old: v1.Interface) -> v2.Interface:
     ]
     has_totals = any(option.name == "global_batch_info" for option in old.options)
     return v2.Interface(
-        **_but(old, "family", "function", "fields", "unchecked"),
+        **_but(old, "family", "function", "fields", "options", "unchecked"),
         unchecked=(*old.unchecked, _NO_TOTALS) if has_totals else old.unchecked,
         convention=convention,
         function=f"{module}:{old.function}",
         fields=tuple(fields),
+        options=tuple(v2.Option(**asdict(option)) for option in old.options),
         outputs=outputs,
         output_axes=("row", "token") if outputs else (),
         layout="per task" if any(field.role == "task" for field in fields) else "",

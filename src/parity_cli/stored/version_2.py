@@ -10,7 +10,8 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Struct
 
-from parity_cli.stored.version_1 import Note, Option, Rules
+from parity_cli.stored import version_1
+from parity_cli.stored.version_1 import Note, Rules
 
 
 class Origin(Struct):
@@ -30,6 +31,16 @@ class Field(Struct, omit_defaults=True):
     passed_as: str = ""
 
 
+class Need(Struct):
+    option: str
+    value: Any
+    when: tuple[Any, ...] = ()
+
+
+class Option(version_1.Option, omit_defaults=True):
+    needs: tuple[Need, ...] = ()
+
+
 class Interface(Struct, omit_defaults=True):
     target: str
     convention: str
@@ -44,6 +55,7 @@ class Interface(Struct, omit_defaults=True):
     layout: str = ""
     unchecked: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()
+    ignored: tuple[Option, ...] = ()
 
 
 class Totals(Struct):

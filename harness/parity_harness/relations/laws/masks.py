@@ -160,7 +160,7 @@ class DroppedOverflow(Law):
         )
         doubled = alone.with_array(advantage, 2 * alone.arrays[advantage])
         wide, single, double = subject.observe(replace(case, dtype="float64"), alone, doubled, call=SUMMED)
-        if value_of(narrow) is None or wide.trouble or single.trouble or np.abs(value_of(wide)) > _MODERATE:
+        if narrow.value is None or wide.trouble or single.trouble or np.abs(value_of(wide)) > _MODERATE:
             raise Unfit
         is_dropped = bool(alone.arrays[advantage].all() and np.array_equal(value_of(single), value_of(double)))
         fate = "dropped" if is_dropped else "clipped"

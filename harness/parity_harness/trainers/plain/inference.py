@@ -278,7 +278,9 @@ def _known_values(options: Sequence[Option], context: Context) -> dict[str, Any]
         word = option.name.rpartition(".")[2]
         if option.name in given or word in given:
             value = given.get(option.name, given.get(word))
-            values[option.name] = value[0] if isinstance(value, list) and option.kind != "other" else value
+            if isinstance(value, list) and option.kind != "other":
+                value = value[0] if value else option.default  # an empty list is refused when the options are bound
+            values[option.name] = value
         elif option.default is None and word in known:
             values[option.name] = known[word].default if known[word].default is not None else plain_value(known[word])
         elif option.default is None and names.concept_of(word, None, takes_rewards=False) == "clip":
