@@ -23,7 +23,7 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 upstream_repo = click.option(
-    "--upstream-repo", metavar="URL_OR_PATH", help="The repository; else PRIME_RL_REPO or VERL_REPO, else GitHub's."
+    "--upstream-repo", metavar="URL_OR_PATH", help="The repository; else TRL_REPO or the like, else GitHub's."
 )
 live_upstream = together(
     click.option("--upstream-rev", metavar="REV", help="A branch, tag, sha or refs/pull/N/head."),

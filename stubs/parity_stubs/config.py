@@ -112,7 +112,8 @@ def type_parts(tree: Tree, module: Module, node: ast.expr, depth: int = 0) -> It
         members = [node.left, node.right]
     elif isinstance(node, ast.Subscript) and tail(node.value) in ("Annotated", "Union", "Optional"):
         members = _members(node)
-        members += [ast.Constant(None)] * (tail(node.value) == "Optional")
+        if tail(node.value) == "Optional":
+            members.append(ast.Constant(None))
         if tail(node.value) == "Annotated":  # a string after the type is a remark, and no name of a type
             members[1:] = [member for member in members[1:] if not isinstance(member, ast.Constant)]
     elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.isidentifier():

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from parity_stubs.wording import listed
+
 # Two letters that are swapped in a word of four leave this much alike.
 _NEAR = 0.75
 _LISTED = 16
@@ -24,5 +26,4 @@ def suggest(word: str, known: Iterable[str]) -> str:
         return f"Did you mean {by_lower_case[near[0]]!r}?"
     if not names:
         return "There are none to choose from."
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return f"Choose from: {', '.join(names[:_LISTED])}{more}."
+    return f"Choose from: {listed(names, most=_LISTED)}."

@@ -144,16 +144,14 @@ class Module:
         """Return, in order, the statements that `names` depend on, with any that may change those."""
         needed, chosen = set(names), set[Statement]()
         effects = [statement for statement in self.statements if statement.is_effect]
-        while (
-            new := (
-                {statement for name in needed for statement in self._binders.get(name, ())}
-                | {statement for statement in effects if statement.uses & needed}
-            )
-            - chosen
-        ):
+        while True:
+            binders = {statement for name in needed for statement in self._binders.get(name, ())}
+            changers = {statement for statement in effects if statement.uses & needed}
+            new = (binders | changers) - chosen
+            if not new:
+                return [statement for statement in self.statements if statement in chosen]
             chosen |= new
             needed = needed.union(*(statement.uses for statement in new))
-        return [statement for statement in self.statements if statement in chosen]
 
     def imported_module(self, node: ast.ImportFrom) -> str:
         """Return the absolute name of the module that a `from` import reads."""
@@ -200,7 +198,9 @@ def resolve(
 
 def tail(node: ast.expr) -> str:
     """Return the last name in `a.b.c`, or "" for any other expression."""
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
 
 
 def root_name(node: ast.expr) -> str:

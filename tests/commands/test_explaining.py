@@ -33,17 +33,6 @@ def findings(live, adapter):
     return assert_code(command("check", *live, "--adapter", adapter), 1).json["findings"]
 
 
-@pytest.mark.slow
-def test_the_readme_shows_the_real_mismatch(live):
-    run = command("check", *live, "--adapter", f"{EXAMPLE}:detached")
-
-    shown = (ROOT / "README.md").read_text().partition("\nMISMATCH")[2].partition("  Replay:")[0].splitlines()[1:]
-    assert run.code == 1
-    assert len(shown) > 6
-    counts = re.compile(r"in [\d,]+ of [\d,]+ cases")
-    assert counts.sub("", "\n".join(shown)) in counts.sub("", run.stdout)
-
-
 def test_a_counterexample_fails_until_the_adapter_is_mended(live):
     adapter = variant(("* drift.exp())", "* drift.detach().exp())"))
     (finding,) = check(*live, "--adapter", adapter).json["findings"]

@@ -24,9 +24,8 @@ def explain_breaches(subject: LiveSubject, found: Sequence[Found], plan: Plan) -
     """A law that has a finding at the user's own options has no warning."""
     groups: dict[tuple[str, str | None], list[Found]] = defaultdict(list)
     for law, case, breach in found:
-        groups[(law.name, breach.sort or law.trial) if breach.is_warning else (law.topic, None)].append(
-            (law, case, breach)
-        )
+        key = (law.name, breach.sort or law.trial) if breach.is_warning else (law.topic, None)
+        groups[key].append((law, case, breach))
     always = {law.name for law, case, breach in found if not (breach.is_warning or subject.changed_options(case))}
     for (name, sort), alike in groups.items():
         if sort and name in always:

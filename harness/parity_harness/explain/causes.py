@@ -13,6 +13,9 @@ from parity_harness.explain.terms import lies_in_term, varying_factor, wrong_fac
 from parity_harness.model.result import Cause
 from parity_harness.sides.base import Unanswerable
 
+_OPERATIONS = (operations.extra_operation, operations.missing_operation)
+_PRECISION_OR_SIZE = (circumstances.half_precision, circumstances.size_or_dtype)
+_EMPTY_OR_ALONE = (circumstances.empty_mask, circumstances.group_of_one)
 # These reproduce the candidate's numbers, or make it reproduce the reference's. The most specific come first.
 _EXACT = (
     circumstances.default,
@@ -23,19 +26,11 @@ _EXACT = (
     wrong_factor,
     other_average,
     whitening,
-    operations.extra_operation,
-    operations.missing_operation,
+    *_OPERATIONS,
 )
 # These only say when it fails.
-_LOOSE = (
-    circumstances.half_precision,
-    circumstances.size_or_dtype,
-    varying_factor,
-    trust_region,
-    circumstances.needs_mask_or_weights,
-    lies_in_term,
-)
-_OF_CRASHES = (circumstances.empty_mask, circumstances.group_of_one, circumstances.size_or_dtype)
+_LOOSE = (*_PRECISION_OR_SIZE, varying_factor, trust_region, circumstances.needs_mask_or_weights, lies_in_term)
+_OF_CRASHES = (*_EMPTY_OR_ALONE, circumstances.size_or_dtype)
 
 
 def exact_cause(evidence: Evidence) -> Cause | None:
@@ -47,7 +42,7 @@ def exact_cause(evidence: Evidence) -> Cause | None:
     if smallest.judgment.kind == "off_graph":
         return circumstances.empty_mask(evidence) or Cause("detach", "the result is detached from the graph")
     if smallest.judgment.kind == "not_finite":
-        return _first(evidence, (*_OF_CRASHES[:2], circumstances.default, *_EXACT[-2:]))
+        return _first(evidence, (*_EMPTY_OR_ALONE, circumstances.default, *_OPERATIONS))
     return _first(evidence, _EXACT if smallest.judgment.is_numeric else _OF_CRASHES)
 
 
@@ -55,9 +50,9 @@ def loose_cause(evidence: Evidence) -> Cause | None:
     smallest = evidence.smallest
     if smallest.invariance or not smallest.judgment.is_numeric:
         return None
-    return _first(
-        evidence, _LOOSE[:2] if smallest.judgment.kind == "not_finite" else (circumstances.group_of_one, *_LOOSE)
-    )
+    if smallest.judgment.kind == "not_finite":
+        return _first(evidence, _PRECISION_OR_SIZE)
+    return _first(evidence, (circumstances.group_of_one, *_LOOSE))
 
 
 def _first(evidence: Evidence, tests: tuple[circumstances.Test, ...]) -> Cause | None:

@@ -22,13 +22,15 @@ from parity_harness.model.request import Names
 from parity_harness.model.result import Cause, Example, Finding, Kind
 from parity_harness.model.stored import Answer, Counterexample
 from parity_harness.relations.invariances import INVARIANCES, REPEAT, STATE
+from parity_stubs.wording import counted
 
+_FINITE: tuple[Kind, ...] = ("value", "gradient", "both")
 # Failures of one group may share a cause. NaN and exceptions stand apart, so that neither hides a finite difference.
 _GROUPS: tuple[tuple[Kind, ...], ...] = (
     ("raises", "shape"),
     ("edits",),
     ("off_graph",),
-    ("value", "gradient", "both"),
+    _FINITE,
     ("not_finite",),
 )
 # The most causes that are looked for in one group.
@@ -57,7 +59,7 @@ class Explainer:
     def findings(self) -> list[Finding]:
         found: dict[object, Finding] = {}
         for failures in self._groups():
-            if any(finding.kind in _GROUPS[3] for finding in found.values()):
+            if any(finding.kind in _FINITE for finding in found.values()):
                 failures = list(filter(self._cannot_be_overflow, failures))
             new: dict[object, Finding] = {}
             for finding in self._explain(failures):
@@ -178,7 +180,7 @@ class Explainer:
                 outcome = on_fresh_candidate(comparison, history, case, start.invariance)
             else:
                 outcome = comparison.evaluate(case, start.invariance)
-            is_long_sum = case.size > _LONG and {outcome.judgment.kind, start.judgment.kind} <= set(_GROUPS[3])
+            is_long_sum = case.size > _LONG and {outcome.judgment.kind, start.judgment.kind} <= set(_FINITE)
             if (
                 outcome.status != "fail"
                 or not (is_long_sum or _way(outcome) == _way(start))
@@ -209,7 +211,7 @@ class Explainer:
         history, outcome = found
         smallest = self._shrunk(outcome, history) if history.repeats <= _STATE_REPEATS else outcome
         calls = len(history.before(smallest.case)) * history.repeats
-        earlier = "1 earlier call" if calls == 1 else f"{calls:,} earlier calls"
+        earlier = counted(calls, "earlier call")
         message = f"Freshly loaded, {self.names.candidate} is right, and after {earlier} it is not"
         return replace(self._finding(smallest, Cause(*STATE), history), message=message)
 

@@ -75,7 +75,8 @@ class Shrinker:
         def around(place: Array, before: int) -> Case:
             case = start
             for axis, at in zip(self.interface.axes, place, strict=True):
-                case = self.interface.take(case, axis, np.arange(max(at - before * (axis == "token"), 0), at + 1))
+                first = max(at - before, 0) if axis == "token" else at
+                case = self.interface.take(case, axis, np.arange(first, at + 1))
             return case
 
         if start.size > 1:

@@ -69,7 +69,8 @@ def _options(interface: Interface) -> Iterator[tuple[Cause, Change]]:
             yield constant(f"it acts as if always {value!r}", option.name, value)
         if option.kind == "float":
             yield constant("its limit never applies", option.name, UNLIMITED)
-            yield from [unset_at_zero(option.name)] if option.default else []
+            if option.default:
+                yield unset_at_zero(option.name)
             yield squared(option.name)
     for first, second in itertools.permutations(numbers, 2):
         if first < second:

@@ -13,7 +13,7 @@ from parity_harness.explain.findings import Explainer
 from parity_harness.jobs.pairs import Pair, Sides, invariances_of, open_pair
 from parity_harness.jobs.recordings import Playback
 from parity_harness.judge.allowance import metric_differs
-from parity_harness.judge.coverage import gaps_of
+from parity_harness.judge.coverage import PLACES_SHOWN, gaps_of, lines_never_run
 from parity_harness.judge.outcome import Outcome
 from parity_harness.judge.tally import Tally
 from parity_harness.model.case import Case, Note
@@ -28,8 +28,7 @@ from parity_harness.sides.base import Worker
 from parity_harness.sides.forked import ForkedSide
 from parity_harness.trainers.mapping import refuse_unknown_options
 from parity_stubs.errors import ParityError
-
-_PLACES_SHOWN = 3
+from parity_stubs.wording import listed
 
 
 class Check:
@@ -245,13 +244,6 @@ def _never_reached(branches: Sequence[Branch], candidate: Loaded) -> Iterator[Ga
     one_way = [branch for branch in branches if branch.side == "adapter" and not branch.both_ways]
     places = [f"{os.path.basename(item.file)}:{item.line}" for item in one_way if item.file in candidate.own_files]
     if places:
-        yield Gap("one_way", f"the other outcome of the comparison at {_some(places)}, which no case reached")
-    lines = [f"{os.path.basename(file)}:{line}" for file, missed in candidate.lines_missed.items() for line in missed]
-    if lines:
-        yield Gap("lines", f"the code at {_some(lines)}, which never ran")
-
-
-def _some(places: Sequence[str]) -> str:
-    distinct = list(dict.fromkeys(places))
-    more = f" and {len(distinct) - _PLACES_SHOWN} more" if len(distinct) > _PLACES_SHOWN else ""
-    return ", ".join(distinct[:_PLACES_SHOWN]) + more
+        where = listed(list(dict.fromkeys(places)), most=PLACES_SHOWN)
+        yield Gap("one_way", f"the other outcome of the comparison at {where}, which no case reached")
+    yield from lines_never_run(candidate)

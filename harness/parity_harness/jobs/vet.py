@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,9 +12,10 @@ import numpy as np
 
 from parity_harness.explain.breaches import explain_breaches
 from parity_harness.jobs.pairs import describe_alone
+from parity_harness.judge.coverage import lines_never_run
 from parity_harness.judge.subject import LiveSubject
 from parity_harness.model.case import Case, Expectation, Observation
-from parity_harness.model.function import Binding, CodeNames, Function, Loaded, Origin
+from parity_harness.model.function import Binding, CodeNames, Function, Origin
 from parity_harness.model.gaps import Gap
 from parity_harness.model.interface import Interface
 from parity_harness.model.request import Names, Runtime, Sweep
@@ -90,7 +90,7 @@ def vet(worker: Worker, vetting: Vetting) -> Vetted:
             findings=tuple(findings),
             warnings=tuple(item for item in broken if item.breach.is_warning),
             waived=tuple(waived.values()),
-            gaps=(*gaps, *([] if findings else _never_ran(result.loaded))),
+            gaps=(*gaps, *([] if findings else lines_never_run(result.loaded))),
         )
 
 
@@ -206,6 +206,7 @@ def _counts(trials: Sequence[Trial]) -> dict[str, Count]:
 def _unjudged(trials: Sequence[Trial]) -> Iterator[Gap]:
     """A trial that judged nothing is named, unless the function raised and another trial of its law did judge."""
     judged = {trial.law.name for trial in trials if trial.run}
+    unjudged: dict[str, Counter[str]] = defaultdict(Counter)
     for trial in trials:
         reasons = [(why, count) for why, count in trial.set_aside.most_common() if why]
         if not reasons:
@@ -214,7 +215,9 @@ def _unjudged(trials: Sequence[Trial]) -> Iterator[Gap]:
         if trial.run or (why.startswith("where") and trial.law.name in judged):
             yield Gap("unsupported_call", f"{trial.law.name} on {count} cases, {why}", "detail", count)
         else:
-            yield Gap("law", f"{trial.law.name} {why}", "note", count)
+            unjudged[why][trial.law.name] += count
+    for why, laws in unjudged.items():
+        yield Gap("law", f"{', '.join(laws)} {why}", "note", laws.total())
 
 
 def _refusals(subject: LiveSubject, batches: Sequence[Case]) -> Iterator[Gap]:
@@ -227,13 +230,6 @@ def _refusals(subject: LiveSubject, batches: Sequence[Case]) -> Iterator[Gap]:
     elif errors:
         text = f"{len(errors)} of {len(observed)} ordinary batches could not be tried: it {errors[0]}."
         yield Gap("law", text, "warning", len(errors))
-
-
-def _never_ran(loaded: Loaded) -> Iterator[Gap]:
-    lines = [f"{os.path.basename(file)}:{line}" for file, missed in loaded.lines_missed.items() for line in missed]
-    if lines:
-        more = f" and {len(lines) - 3} more" if lines[3:] else ""
-        yield Gap("lines", f"the code at {', '.join(lines[:3])}{more}, which never ran")
 
 
 def _with_counterexample(opened: _Opened, vetting: Vetting, broken: Broken) -> Broken:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 
@@ -9,9 +10,11 @@ import numpy as np
 
 from parity_harness.contract.model import GapLimits
 from parity_harness.judge.tally import Tally
+from parity_harness.model.function import Loaded
 from parity_harness.model.gaps import Gap, GapKind, Severity
 from parity_harness.model.request import Names, sentence_start
 from parity_harness.relations.invariances import INVARIANCES
+from parity_stubs.wording import counted, listed
 
 _WHY = {
     "reference_raises": "on which {reference} raises",
@@ -27,6 +30,7 @@ _WHY = {
 _HARMLESS: tuple[GapKind, ...] = ("probe", "waived", "unsupported_call")
 # Batches that a sound function may refuse, and those whose cases were aimed at its thresholds.
 _CORNERS = ("edges", "aggregation", "empty_row", "lone_groups", "hazards", "steered")
+PLACES_SHOWN = 3
 
 
 def gaps_of(tally: Tally, limits: GapLimits, names: Names) -> Iterator[Gap]:
@@ -39,10 +43,16 @@ def gaps_of(tally: Tally, limits: GapLimits, names: Names) -> Iterator[Gap]:
         yield Gap("value", f"{text} Look for a --set that switches it off.", "error", tally.run)
 
 
+def lines_never_run(loaded: Loaded) -> Iterator[Gap]:
+    lines = [f"{os.path.basename(file)}:{line}" for file, missed in loaded.lines_missed.items() for line in missed]
+    if lines:
+        yield Gap("lines", f"the code at {listed(lines, most=PLACES_SHOWN)}, which never ran")
+
+
 def _set_aside(tally: Tally, limits: GapLimits, names: Names) -> Iterator[Gap]:
     counts = sum(tally.set_aside.values(), Counter[GapKind]())
     for kind, count in counts.items():
-        yield Gap(kind, f"{_cases(count)} {_why(kind, names)}", "detail", count)
+        yield Gap(kind, f"{counted(count, 'case')} {_why(kind, names)}", "detail", count)
     lost = Counter({kind: count for kind, count in counts.items() if kind not in _HARMLESS})
     total = tally.run + lost.total()
     if not tally.run and not lost:
@@ -105,7 +115,7 @@ def _held_to_less(tally: Tally, names: Names) -> Iterator[Gap]:
         own = f" ({tally.tokens_set_aside['batch']:,} from --batch)" if "batch" in tally.regimes else ""
         yield Gap("threshold", f"{tokens:,} tokens within rounding of a threshold{own}", "detail", tokens=tokens)
     if count := tally.judged_as_float32:
-        text = f"{_cases(count)} in float64 to more than float32's precision (a side computes in float32)"
+        text = f"{counted(count, 'case')} in float64 to more than float32's precision (a side computes in float32)"
         yield Gap("float32", text, "detail", count)
     if count := tally.edits_excused:
         yield Gap("edits", f"what is written into the inputs that {names.reference} overwrites too", "note", count)
@@ -123,7 +133,3 @@ def _held_to_less(tally: Tally, names: Names) -> Iterator[Gap]:
 
 def _why(kind: GapKind, names: Names) -> str:
     return _WHY[kind].format(reference=names.reference, candidate=names.candidate)
-
-
-def _cases(count: int) -> str:
-    return "1 case" if count == 1 else f"{count:,} cases"

@@ -55,7 +55,7 @@ class LiveSubject:
         return observations
 
     def differing(
-        self, case: Case, expected: Observation, observed: Observation, *, exactly: bool = False
+        self, case: Case, expected: Observation, observed: Observation, *, exactly: bool = False, is_steady: bool = True
     ) -> frozenset[str]:
         assert expected.value is not None and observed.value is not None
         if expected.value.shape != observed.value.shape:
@@ -68,7 +68,7 @@ class LiveSubject:
         if not parts:
             return parts
         known = self.side.expect(case)
-        known = self.side.refine(case, known) if self.is_thorough else known
+        known = self.side.refine(case, known) if self.is_thorough and is_steady else known
         if known.value_scale is not None and np.ndim(known.value_scale):  # a law may have left some outputs out
             known = replace(known, value_scale=np.max(known.value_scale))
         limits = bounds(self.rules.pair("float32", "law"), "float32", known, (expected, expected))

@@ -43,6 +43,8 @@ DIFFERENTIABLE: tuple[Role, ...] = ("new", "prediction", "term", "logits", "hidd
 GROUPINGS: tuple[Role, ...] = ("group", "task")
 _NOT_FLOATS: tuple[Role, ...] = ("mask", "flag", "token_id", "label", *GROUPINGS)
 
+IGNORED_LABEL = -100
+
 BATCH = ("row", "token")
 SEQUENCE = ("token",)
 ROWS = ("row",)

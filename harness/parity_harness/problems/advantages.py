@@ -16,6 +16,7 @@ from parity_harness.problems.drawing import (
     Rng,
     draw_options,
     generator,
+    is_left_out,
     magnitude,
     magnitudes,
     pick,
@@ -173,7 +174,7 @@ class Advantages(Problem):
         limit = _FLOAT16_LARGEST if dtype == "float16" else np.inf
         arrays = {}
         for field in self.interface.fields:
-            if field.optional and rng.random() < 0.45:
+            if is_left_out(rng, field):
                 continue
             values = given[field.role] if field.role in given else _other(rng, field, given["reward"])
             arrays[field.name] = (round_to(values.clip(-limit, limit), dtype) if field.is_float else values)[order]

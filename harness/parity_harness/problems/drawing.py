@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from parity_harness.model.case import Array, Totals
+from parity_harness.model.interface import Field
 from parity_stubs.option import Option
 
 Rng = np.random.Generator
@@ -33,6 +34,11 @@ def signs(rng: Rng, shape: int | tuple[int, ...]) -> Array:
 
 def pick(rng: Rng, choices: Sequence[Any]) -> Any:
     return choices[int(rng.random() * len(choices))]
+
+
+def is_left_out(rng: Rng, field: Field) -> bool:
+    """An optional input is absent from a little under half of the cases."""
+    return field.optional and rng.random() < 0.45
 
 
 def backward_scale(rng: Rng, dtype: str) -> float:

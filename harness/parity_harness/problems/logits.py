@@ -11,7 +11,7 @@ import numpy as np
 
 from parity_harness.model.case import Array, Case, Expectation, Observation
 from parity_harness.model.dtypes import round_to
-from parity_harness.model.interface import LOGPROBS, Field, Interface
+from parity_harness.model.interface import IGNORED_LABEL, LOGPROBS, Field, Interface
 from parity_harness.problems import tokens
 from parity_harness.problems.base import Conditioning, Problem, Token
 from parity_harness.problems.drawing import (
@@ -19,6 +19,7 @@ from parity_harness.problems.drawing import (
     backward_scale,
     draw_options,
     generator,
+    is_left_out,
     magnitude,
     pick,
     required_options,
@@ -45,7 +46,6 @@ _LARGE = ((1, 2, 1025), (1, 1, 8193), (1, 2, 32_000), (1, 1, 151_936), (1, 1025,
 _UNEVEN = (300, 5000, 151_936)
 _PERIOD = 61
 _INVARIANCE_STRIDE = 11
-_IGNORED_LABEL = -100
 _MODEL_ROLES = ("logits", "ref_logits", "hidden", "head", "bias", "token_id", "label")
 
 
@@ -161,11 +161,11 @@ class FromLogits(Problem):
         if "hidden" in interface.by_role:
             drawn |= _factors(rng, logits, dtype)
         drawn["ref_logits"] = round_to(drawn["logits"] + rng.standard_normal(logits.shape), dtype)
-        drawn["label"] = np.where(tokens.draw_mask(rng, ids.shape), ids, _IGNORED_LABEL)
+        drawn["label"] = np.where(tokens.draw_mask(rng, ids.shape), ids, IGNORED_LABEL)
         options = draw_options(rng, interface.options)
         arrays = {}
         for field in interface.fields:
-            if field.role in _MODEL_ROLES and not (field.optional and rng.random() < 0.45):
+            if field.role in _MODEL_ROLES and not is_left_out(rng, field):
                 arrays[field.name] = (
                     drawn[field.role].T.copy() if field.axes == ("hidden", "vocab") else drawn[field.role]
                 )

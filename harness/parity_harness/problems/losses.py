@@ -112,12 +112,12 @@ class TokenLoss(Problem):
             return [plain]
         new, old = self.interface.ratio
         advantage = self.interface.by_role.get("advantage")
-        found = []
+        found: list[Token] = []
         for probability, sign in itertools.product((0.5, 0.03, 0.95), (1.0, -1.0, 0.0) if advantage else (1.0,)):
             logprob = float(np.float32(math.log(probability)))
             token = {**plain, old.name: logprob, new.name: logprob - 2.0**-5}
             found.append({**token, advantage.name: sign} if advantage else token)
-        return [*found]
+        return found
 
     def is_valid(self, columns: Mapping[str, Array]) -> Array:
         valid = super().is_valid(columns)
@@ -171,7 +171,8 @@ class TokenLoss(Problem):
             elif field.role in ("advantage", "weight"):
                 arrays[field.name] = round_to(rng.uniform(0.1, 0.5, arrays[field.name].shape), dtype)
             elif field.role == "mask":
-                arrays[field.name] = (rng.random(shape) < 0.9) | (length % 2 == 1) | (length > 1e5)
+                is_unmasked = length % 2 == 1 or length == max(_LONG)
+                arrays[field.name] = (rng.random(shape) < 0.9) | is_unmasked
         options = required_options(self.interface.options)
         return self._tiled(Case(arrays, options, dtype, "long", scale=0.75, test_invariances=length == 1025), length)
 

@@ -8,10 +8,9 @@ import numpy as np
 
 from parity_harness.model.case import Array, Case
 from parity_harness.model.dtypes import round_to
-from parity_harness.model.interface import Field, Interface
+from parity_harness.model.interface import IGNORED_LABEL, Field, Interface
 from parity_harness.problems.drawing import Rng
 
-IGNORED_LABEL = -100
 # TRL keeps the tokens of a tool's output in a mask of their own.
 _TOOL_MASK = "tool_mask"
 _TOKENS = 6

@@ -10,7 +10,7 @@ import numpy as np
 from parity_harness.model.case import Array
 from parity_harness.model.dtypes import round_to
 from parity_harness.model.interface import LOGPROBS, Field
-from parity_harness.problems.drawing import Rng, magnitude, magnitudes, pick, signs
+from parity_harness.problems.drawing import Rng, is_left_out, magnitude, magnitudes, pick, signs
 
 Shape = tuple[int, ...]
 Pair = tuple[Array, Array]
@@ -115,7 +115,7 @@ def fill(rng: Rng, fields: Sequence[Field], pair: Pair, dtype: str, largest: flo
 
     arrays = {}
     for field in fields:
-        if field.optional and rng.random() < 0.45:
+        if is_left_out(rng, field):
             continue
         if field in paired:
             values = paired[field]
@@ -145,7 +145,9 @@ def draw_mask(rng: Rng, shape: Shape) -> Array:
     if roll < 0.65:
         return rng.random(shape) < pick(rng, (0.9, 0.9, 0.5, 0.15))
     start, end = np.sort(rng.integers(shape[-1], size=(2, *shape[:-1], 1)), axis=0)
-    return (position >= start * (roll < 0.85)) & (position <= end + shape[-1] * (roll < 0.75))
+    if roll < 0.75:
+        return position >= start
+    return (position >= start) & (position <= end) if roll < 0.85 else position <= end
 
 
 def _stream(rng: Rng, field: Field, new: Array, old: Array, largest: float) -> Array:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from parity_harness.model.case import Case, Totals
-from parity_harness.model.interface import Field, Interface
+from parity_harness.model.interface import IGNORED_LABEL, Field, Interface
 from parity_harness.relations.base import Caller, Inputs, Invariance
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 STATE = ("state", "state that is kept between calls, or randomness")
 # Trainers pad with 0. At a padded token the policy is about uniform.
-_PADDING = {"new": -11.9375, "logits": 0.5, "label": -100}
+_PADDING = {"new": -11.9375, "logits": 0.5, "label": IGNORED_LABEL}
 _PADDED_TOKENS = 3
 
 

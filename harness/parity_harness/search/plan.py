@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from parity_harness.model.case import Case, Totals
 from parity_harness.model.interface import Interface
 from parity_harness.problems.base import Problem
@@ -14,6 +16,8 @@ from parity_harness.problems.drawing import Rng, draw_totals, generator
 
 # The share of cases that are a whole step in themselves, and so have no totals.
 _WHOLE_STEPS = 0.3
+# Each kind of batch comes in three sizes, so this takes a small one of every other kind.
+_SAMPLED = slice(1, 28, 6)
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,10 @@ class Plan:
     def samples(self) -> list[Case]:
         """Return a few short cases that between them take a function down its usual paths."""
         interface = self.problem.interface
-        drawn = [*self.problem.seeded_cases(0, ["float32"])][1:28:6]
+        drawn = [*self.problem.seeded_cases(0, ["float32"])][_SAMPLED]
         drawn.append(next(self.problem.seeded_cases(0, ["bfloat16"])))
         if mask := interface.by_role.get("mask"):
-            drawn.append(drawn[0].with_array(mask.name, interface.active(drawn[0]) & False))
+            drawn.append(drawn[0].with_array(mask.name, np.zeros_like(interface.active(drawn[0]))))
         for option in interface.options:
             drawn += [drawn[0].with_options({option.name: choice}) for choice in option.choices]
         return [self.fit(case) for case in drawn]

@@ -165,7 +165,8 @@ class SettingsSearch:
     def _opened(self, before: Settings, after: Settings) -> Iterator[tuple[str, Settings]]:
         """A switch that changes nothing may let another option act, as one for a KL term does its weight of 0."""
         for option in (*self._numbers, *self._switches):
-            if before[option.name] == after[option.name] and self.matters(after, option) > self.matters(before, option):
+            is_untouched = before[option.name] == after[option.name]
+            if is_untouched and self.matters(after, option) and not self.matters(before, option):
                 is_number = option.kind in ("float", "int")
                 moves = self._with_each(after, option, self._given_numbers) if is_number else self._moves(after, option)
                 yield from ((option.name, moved) for moved in moves)

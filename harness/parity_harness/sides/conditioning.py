@@ -136,8 +136,7 @@ def _by_differences(runner: Runner, case: Case, known: Expectation) -> Expectati
             values = case.arrays[field.name].astype(np.float64)
             near, far = (precise.with_array(field.name, values - n * _STEP * np.abs(values)) for n in (1, 2))
             pairs.append((runner.observe(near), runner.observe(far)))
-    scales = _parts(base)
-    scales = {part: np.abs(values) for part, values in scales.items()}
+    scales = {part: np.abs(values) for part, values in _parts(base).items()}
     for first, second in pairs:
         for part, moved in _differences(first, second).items():
             scales[part] = scales.get(part, 0.0) + moved / _STEP

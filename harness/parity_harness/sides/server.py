@@ -80,7 +80,9 @@ class Server:
         if self.function.interface is not None:
             return Description(self.function.interface)
         context = self._context(target, reference)
-        convention = DESCRIBED if self.function.recipe else convention_of(target) if target else PLAIN
+        convention = convention_of(target) if target else PLAIN
+        if self.function.recipe:
+            convention = DESCRIBED
         if not convention.accepts(self.object, context):
             convention = PLAIN
         try:

@@ -29,7 +29,8 @@ def near_thresholds(runner: Runner, case: Case, eps: float, dtype: str) -> Array
         elsewhere |= len(others) != len(base)
         for ours, theirs in zip(base, others, strict=False):
             # Rounding cannot sway an input that is compared as it is. At a kink, the value is the same either way.
-            if (ours.kind == "kink") if variant in in_own_dtype else ours.exact:
+            is_harmless = ours.kind == "kink" if variant in in_own_dtype else ours.exact
+            if is_harmless:
                 continue
             changed = _changed(ours, theirs)
             if ours.kind == "test" and not ours.exact:  # equivalent code may underflow a little sooner or later

@@ -128,7 +128,8 @@ class Mapper:
         for theirs in self.reference.fields:
             own = ours.get(theirs.name)
             if own is None:
-                yield from [] if theirs.optional else [theirs]
+                if not theirs.optional:
+                    yield theirs
                 continue
             axes = tuple(axis for axis in theirs.axes if axis in own.axes)
             if not axes:  # one side's single sequence, and the other's value for each row

@@ -92,7 +92,7 @@ class NemoClippedPg(StepConvention):
         import torch
 
         from parity_harness.trainers.staging.logits import AlreadyNormalised, as_logits
-        from parity_harness.trainers.staging.step import led, loss_and_metrics, token_ids, totals_of
+        from parity_harness.trainers.staging.step import after_prompt, loss_and_metrics, token_ids, totals_of
 
         owner, reading = class_of(loaded), self.reading(loaded, interface, context)
         first, *others = reading.interface.parameters
@@ -109,7 +109,7 @@ class NemoClippedPg(StepConvention):
             new, mask = inputs.pop("next_token_logprobs"), inputs["token_mask"]
             samples = inputs.setdefault("sample_mask", torch.ones(len(mask), device=mask.device))
             totals = totals_of(arguments, mask * samples[:, None], sequences=int(samples.sum()))
-            data = {name: led(values) if values.dim() > 1 else values for name, values in inputs.items()}
+            data = {name: after_prompt(values) if values.dim() > 1 else values for name, values in inputs.items()}
             data["input_ids"] = token_ids(mask, mask.shape[1] + 1)
             counts = {"global_valid_seqs": totals.sequences, "global_valid_toks": totals.tokens}
             keywords = {name: samples.new_tensor(count) for name, count in counts.items() if name in others}

@@ -113,9 +113,8 @@ class SkyRlLoss(StepConvention):
             metrics: dict[str, Any] = {}
             totals = step.totals_of(arguments, mask)
             if reduce is not None:
-                advantages = advantages * _row_factors(reduce, config, mask, totals, arguments.totals is None).to(
-                    advantages
-                )
+                factors = _row_factors(reduce, config, mask, totals, is_whole=arguments.totals is None)
+                advantages = advantages * factors.to(advantages)
 
             def loss_function(*args: Any, **kwargs: Any) -> Any:
                 result = loaded(*args, **kwargs)

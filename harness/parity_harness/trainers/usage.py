@@ -147,9 +147,8 @@ class _Reader:
         function = source_of(helper) if callable(helper) and not isinstance(helper, type) else None
         if function is None or parameter not in signature(function):
             return
-        is_library = is_installed(function.__code__.co_filename) and not is_installed(
-            self.function.__code__.co_filename
-        )
+        theirs, ours = function.__code__.co_filename, self.function.__code__.co_filename
+        is_library = is_installed(theirs) and not is_installed(ours)
         if not (is_library and str(function.__module__).startswith(("torch", "numpy"))):
             _Reader(function, self.owner, self.seen, self.depth + 1).read(parameter, usage)
 

@@ -302,10 +302,9 @@ class _Configs:
             owner, _, name = key.rpartition(".")
             if owner and not hasattr(config, owner):
                 setattr(config, owner, Config())
-            if value is not None or key in given or not hasattr(getattr(config, owner) if owner else config, name):
-                setattr(
-                    getattr(config, owner) if owner else config, name, dict(value) if type(value) is dict else value
-                )
+            holder = getattr(config, owner) if owner else config
+            if value is not None or key in given or not hasattr(holder, name):
+                setattr(holder, name, dict(value) if type(value) is dict else value)
         return config
 
 

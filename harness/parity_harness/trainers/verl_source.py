@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from parity_harness.model.function import Project
-from parity_harness.model.interface import BATCH, Field, Interface
+from parity_harness.model.interface import BATCH, ROWS, Field, Interface
 from parity_harness.trainers.names import TOTALS, role_of
 from parity_stubs.config import Place, find_class, read_config, read_option
 from parity_stubs.errors import ParityError
@@ -59,9 +59,11 @@ class Family:
         if known or role is None:
             return known
         alike = next((field for field in self.fields if field.role == role), None)
-        if alike is None and role not in ("ref", "entropy", "sampler", "task"):
-            return None
-        return Field(name, role, alike.axes if alike else ("row",) if role == "task" else BATCH)
+        if alike is not None:
+            return Field(name, role, alike.axes)
+        if role == "task":
+            return Field(name, role, ROWS)
+        return Field(name, role, BATCH) if role in ("ref", "entropy", "sampler") else None
 
 
 @lru_cache(maxsize=16)

@@ -8,7 +8,7 @@ from parity_cli.advantages.membership import Rows, unmatched
 from parity_cli.advantages.whitening import Task
 from parity_cli.readers import place
 from parity_cli.reports.model import Message, Text
-from parity_cli.wording import counted, listed
+from parity_stubs.wording import counted, listed
 
 _MAX_TASK_FINDINGS = 5
 _WHY_NOT_JUDGED = {

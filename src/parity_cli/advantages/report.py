@@ -8,9 +8,9 @@ from parity_cli.advantages.batches import MAX_TASKS, Batch, Moments
 from parity_cli.advantages.membership import owners
 from parity_cli.advantages.whitening import Task, judge_tasks, pool_is_whitened
 from parity_cli.reports.model import Block, Facts, Message, Report, Table
-from parity_cli.wording import counted
 from parity_harness.contract import Contract
 from parity_stubs.errors import ParityError
+from parity_stubs.wording import counted
 
 ERROR_DATA: Mapping[str, Any] = {"tasks": [], "pool": None, "cause": None}
 

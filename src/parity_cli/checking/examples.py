@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from parity_cli.reports.model import Block, Table, Text
-from parity_cli.wording import counted
 from parity_harness.model.case import Array, Case, Observation
 from parity_harness.model.interface import Interface
 from parity_harness.model.result import Example
 from parity_harness.problems import problem_of
 from parity_harness.relations.invariances import INVARIANCES
+from parity_stubs.wording import counted
 
 # The most values of one array that are printed, and the most rows in the table.
 _LISTED = 12

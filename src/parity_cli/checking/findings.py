@@ -83,7 +83,7 @@ def relative(path: str) -> str:
 def _keys(waiver: Waiver) -> Iterator[tuple[str, object]]:
     yield "quantity", waiver.quantity
     if waiver.values:
-        yield "value", list(waiver.values) if waiver.values[1:] else waiver.values[0]
+        yield "value", list(waiver.values) if len(waiver.values) > 1 else waiver.values[0]
     if math.isfinite(waiver.low):
         yield "min", waiver.low
     if math.isfinite(waiver.high):

@@ -16,10 +16,10 @@ from parity_cli.checking.provenance import origin_data, origin_text, provenance_
 from parity_cli.reports.json import as_dict
 from parity_cli.reports.model import Block, Facts, Message, Picture, Report, Table, Text
 from parity_cli.specs import Spec
-from parity_cli.wording import counted
 from parity_harness.jobs.pairs import Sides
 from parity_harness.model.function import Function
 from parity_harness.model.result import Compared, Score
+from parity_stubs.wording import counted
 
 
 def check_report(command: str, result: Compared, sides: Sides, *, save: bool = True) -> Report:

@@ -9,10 +9,10 @@ from parity_cli.checking.provenance import origin_data, origin_text, provenance_
 from parity_cli.drift.changes import changes_between, grouped
 from parity_cli.drift.revisions import changed_and_not_run
 from parity_cli.reports.model import Block, Facts, Message, Report, Text
-from parity_cli.wording import counted, listed
 from parity_harness.jobs.pairs import Sides
 from parity_harness.model.function import Function
 from parity_harness.model.result import Diffed
+from parity_stubs.wording import counted, listed
 
 _FILES_SHOWN = 3
 
@@ -65,4 +65,4 @@ def not_run_blocks(files: list[str]) -> tuple[list[tuple[str, str]], list[Block]
     """Return the line that is always shown, and the whole list, which needs -v."""
     line = ("Not run", f"{counted(len(files), 'changed file')}: {listed(files, most=_FILES_SHOWN)}")
     everything = Facts([("Changed, and not run", path) for path in files])
-    return [line] if files else [], [everything] if files[_FILES_SHOWN:] else []
+    return [line] if files else [], [everything] if len(files) > _FILES_SHOWN else []

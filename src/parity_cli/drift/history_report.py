@@ -16,8 +16,8 @@ from parity_cli.drift.history import AdapterResult, Transition, distinct_states
 from parity_cli.drift.states import CommitRun, RevisionRange
 from parity_cli.reports.model import Block, Facts, Message, Report, Table, Text
 from parity_cli.settings import Settings
-from parity_cli.wording import counted
 from parity_harness.model.result import Finding
+from parity_stubs.wording import counted
 
 _LINE = 160
 _SECTIONS = {

@@ -15,8 +15,8 @@ from parity_cli.drift.diff_report import not_run_blocks
 from parity_cli.drift.project import ProjectDiff, Status, TargetDiff
 from parity_cli.drift.revisions import changed_and_not_run
 from parity_cli.reports.model import Block, Facts, Message, Report, Text
-from parity_cli.wording import listed
 from parity_harness.model.result import Finding
+from parity_stubs.wording import listed
 
 # The findings whose smallest case is printed without -v.
 _SHOWN_IN_FULL = 2

@@ -13,8 +13,8 @@ from parity_cli.logprobs.causes.entropy import has_entropy
 from parity_cli.logprobs.causes.prompt import find_prompt
 from parity_cli.logprobs.odd_rows import OddRows
 from parity_cli.logprobs.survey import Survey
-from parity_cli.wording import listed
 from parity_harness.contract.model import CauseLimits
+from parity_stubs.wording import listed
 
 if TYPE_CHECKING:
     from jaxtyping import Shaped

@@ -9,9 +9,9 @@ import numpy as np
 
 from parity_cli.logprobs.tokens import SIDES, Active
 from parity_cli.readers import Chunk
-from parity_cli.wording import counted, listed
 from parity_harness.contract.model import EvidenceLimits
 from parity_stubs.errors import ParityError
+from parity_stubs.wording import counted, listed
 
 # Rounding can leave a logprob a little above 0.
 _POSITIVE = 1e-3

@@ -13,7 +13,7 @@ from parity_cli.logprobs.diagnosis import IN_ODD_ROWS, Diagnosis, Located
 from parity_cli.logprobs.survey import Survey
 from parity_cli.readers import place
 from parity_cli.reports.model import Facts, Message
-from parity_cli.wording import counted, listed
+from parity_stubs.wording import counted, listed
 
 # The name of each cause's estimate in the JSON.
 ESTIMATES = {

@@ -10,7 +10,7 @@ from parity_cli.logprobs.explanations import advice_without_cause, explain, expl
 from parity_cli.logprobs.survey import Survey
 from parity_cli.logprobs.totals import Group
 from parity_cli.reports.model import Message
-from parity_cli.wording import listed
+from parity_stubs.wording import listed
 
 
 @dataclass(frozen=True)

@@ -57,9 +57,8 @@ class OddRows:
 def find_odd_rows(rows: Rows, limits: CauseLimits) -> OddRows:
     measures = rows.measures()
     shifted = [row for row, examined in rows.examined.items() if find_shift(Pairs(examined.tokens), limits)]
-    if (
-        len(shifted) >= min(len(measures), MAX_EXAMINED) / 4
-    ):  # only the worst were tried, so the rest may be shifted too
+    # Only the worst were tried. If many of those are shifted, the rest may be too.
+    if len(shifted) >= min(len(measures), MAX_EXAMINED) / 4:
         shifted = []
     odd = np.zeros(len(measures), bool)
     misaligned = np.zeros(len(measures), bool)

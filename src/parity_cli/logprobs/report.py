@@ -11,8 +11,8 @@ from parity_cli.logprobs.plots import picture
 from parity_cli.logprobs.survey import Survey
 from parity_cli.logprobs.totals import Group
 from parity_cli.reports.model import Block, Facts, Message, Report, Table
-from parity_cli.wording import counted
 from parity_harness.contract import Contract
+from parity_stubs.wording import counted
 
 ERROR_DATA = {
     "aggregates": dict.fromkeys(("max_abs_dlogp", "approx_kl0", "clipfrac0", "active_tokens")),

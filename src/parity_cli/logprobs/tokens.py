@@ -162,6 +162,6 @@ def _checked(
         return wide
     first = int((~(np.abs(wide) < -PLACEHOLDER)).argmax())
     value = wide[first]
-    what = "null or NaN" if np.isnan(value) else f"{value:g}" if np.isinf(value) else f"the placeholder {value:g}"
+    what = f"the placeholder {value:g}" if np.isfinite(value) else f"{value:g}".replace("nan", "null or NaN")
     remedy = "Mask it, or pass --skip-missing." if role == "sampler" else "Find where it came from, or mask it."
     raise ParityError(f"{chunk.place(index[first])}: {chunk.fields[role]} is {what} on an active token. {remedy}")

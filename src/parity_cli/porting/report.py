@@ -10,10 +10,10 @@ from parity_cli.checking.findings import finding_message
 from parity_cli.checking.gaps import cases_data, gap_blocks, gap_warnings, gaps_data, not_checked
 from parity_cli.checking.provenance import origin_data, origin_text, provenance_data, provenance_rows
 from parity_cli.reports.model import Block, Facts, Message, Report, Table, Text
-from parity_cli.wording import counted
 from parity_harness.jobs.pairs import Sides
 from parity_harness.model.result import Finding, Ported
 from parity_harness.trainers import convention_of, short_name
+from parity_stubs.wording import counted
 
 # What is said of an adapter's own code, and means nothing between two trainers.
 _NOT_SAID = ("shared_code", "metric")

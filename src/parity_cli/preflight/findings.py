@@ -12,6 +12,7 @@ from parity_cli.preflight.language.evaluation import Evaluation, Scope
 from parity_cli.preflight.language.operations import WrongType
 from parity_cli.preflight.language.parsing import Expression, variable_of
 from parity_stubs.errors import ParityError
+from parity_stubs.wording import listed
 
 _MAX_VALUES_SHOWN = 8
 
@@ -97,10 +98,7 @@ def _found(evaluation: Evaluation, key: Key | None) -> str:
     reads = [f"{dotted(at) or 'config'} = {value}" for at, value in values.items()]
     for name, value in evaluation.environment.items():
         reads.append(f"{name} unset" if value is None else f"{name} = {format_value(mask_secrets(name, value))}")
-    text = ", ".join(reads[:_MAX_VALUES_SHOWN])
-    if len(reads) > _MAX_VALUES_SHOWN:
-        text += f" and {len(reads) - _MAX_VALUES_SHOWN:,} more"
-    return text
+    return listed(reads, most=_MAX_VALUES_SHOWN)
 
 
 class _VariableFiller(ast.NodeTransformer):

@@ -7,13 +7,14 @@ from typing import Any
 from parity_cli.preflight.config.loading import Config
 from parity_cli.preflight.document import Container, Document, EvaluationError, Key, MissingKey, dotted
 from parity_cli.preflight.findings import Finding, deduplicate
-from parity_cli.preflight.formatting import count, format_value, mask_secrets, mask_secrets_at, reported_value
+from parity_cli.preflight.formatting import format_value, mask_secrets, mask_secrets_at, reported_value
 from parity_cli.preflight.lint import typo_warnings
 from parity_cli.preflight.outcome import Outcome
 from parity_cli.preflight.rules import RulesFile
 from parity_cli.reports.model import Block, Facts, Message, Report, Table, Text
 from parity_harness.model.function import Origin
 from parity_stubs.errors import ParityError
+from parity_stubs.wording import counted
 
 NO_RESULT: dict[str, Any] = {"mode": None, "checks": {"applied": 0, "skipped": []}, "values": [], "files": []}
 MAX_MESSAGES_SHOWN = 1_000
@@ -36,7 +37,7 @@ def build_report(
         findings=[_message(finding, config, overridden) for finding in findings[:MAX_MESSAGES_SHOWN]],
         warnings=list(_warnings(config, outcome))[:MAX_MESSAGES_SHOWN],
         blocks=list(_blocks(config, overridden, outcome, upstream, len(findings))),
-        closing=f"PREFLIGHT: {count(outcome.applied, 'check')}, {count(len(findings), 'finding')}",
+        closing=f"PREFLIGHT: {counted(outcome.applied, 'check')}, {counted(len(findings), 'finding')}",
         data={
             "mode": mode,
             "config": str(config.path),

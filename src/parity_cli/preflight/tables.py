@@ -8,9 +8,10 @@ from typing import IO, Any
 
 from parity_cli.preflight.duplicates import KeyHashes
 from parity_cli.preflight.findings import Violation
-from parity_cli.preflight.formatting import count, format_value
+from parity_cli.preflight.formatting import format_value
 from parity_cli.readers.parquet import pa, pq, try_metadata  # type: ignore[attr-defined]
 from parity_stubs.errors import ParityError
+from parity_stubs.wording import counted
 
 MAX_ROWS = 50_000_000
 MAX_COLUMN_BYTES = 2 << 30
@@ -117,14 +118,14 @@ def _measure(
 
     for name, number in nulls.items():
         if number:
-            violations.append(Violation(f"a key in every row of {name!r}", count(number, "null")))
+            violations.append(Violation(f"a key in every row of {name!r}", counted(number, "null")))
     distinct = table.rows if row_numbers else None
     if hashes and not any(nulls.values()):
         duplicates = hashes.duplicates(table.batches)
         distinct = table.rows - duplicates.rows
         if duplicates.rows:
             found = (
-                f"{count(duplicates.rows, 'duplicate')}, such as ({', '.join(map(format_value, duplicates.example))})"
+                f"{counted(duplicates.rows, 'duplicate')}, such as ({', '.join(map(format_value, duplicates.example))})"
             )
             violations.append(Violation(f"unique ({', '.join(keys)})", found))
     return TableFacts(sha256, table.rows, distinct, true_count), violations
@@ -160,7 +161,7 @@ def _unusable_columns(schema: Any, names: Sequence[str], *, boolean: bool) -> di
 
 def _differences(expected: TableFacts, found: TableFacts) -> Iterator[Violation]:
     if expected.rows is not None and expected.rows != found.rows:
-        yield Violation(count(expected.rows, "row"), f"{found.rows:,}")
+        yield Violation(counted(expected.rows, "row"), f"{found.rows:,}")
     for name, true in found.true_count.items():
         if true != expected.true_count[name]:
             yield Violation(f"{expected.true_count[name]:,} true in {name!r}", f"{true:,}")

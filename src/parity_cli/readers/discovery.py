@@ -11,8 +11,8 @@ from typing import Literal
 from parity_cli.readers.fields import MASK, Roles
 from parity_cli.readers.formats import FORMATS, format_of, unpacked, without_compression
 from parity_cli.readers.reading import read_chunks
-from parity_cli.wording import counted, listed
 from parity_stubs.errors import ParityError
+from parity_stubs.wording import counted, listed
 
 Use = Literal["read", "ignore", "unfinished", "passed over"]
 

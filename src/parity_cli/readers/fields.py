@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from parity_cli.wording import listed
 from parity_stubs.errors import ParityError, suggest
+from parity_stubs.wording import listed
 
 # In order: prime-rl, NeMo-RL, verl, TRL, slime (whose sampler field is verl's).
 TRAINER = ("trainer_logprobs", "prev_logprobs", "old_log_probs", "old_per_token_logps", "log_probs")

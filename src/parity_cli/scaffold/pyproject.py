@@ -18,8 +18,9 @@ def with_settings(text: str, values: Mapping[str, Any], pinned_from: Mapping[str
     newline = "\r\n" if "\r\n" in body else "\n"
     before = tomllib.loads(body)
     if not isinstance(tools := before.get("tool", {}), dict) or "parity" not in tools:
-        gap = newline * (0 if not body or body.endswith(newline * 2) else 1 if body.endswith("\n") else 2)
-        body += f"{gap}[tool.parity]{newline}"
+        while body and not body.endswith(newline * 2):
+            body += newline
+        body += f"[tool.parity]{newline}"
     try:
         document: Any = tomlkit.parse(body)
         _update(document["tool"]["parity"], values, pinned_from, newline)

@@ -8,6 +8,7 @@ from parity_cli.step.capture import Capture
 from parity_cli.step.causes import RANKS_DISAGREE, Cause
 from parity_cli.step.difference import Difference
 from parity_cli.step.trial import Options, Run
+from parity_stubs.wording import counted
 
 ERROR_DATA: Mapping[str, Any] = {"runs": [], "changes": [], "scale_verified": False}
 _CHANGES = ("forced float32", "turned off dropout", "replayed generate")
@@ -54,8 +55,8 @@ def _title(first: Capture, failed: bool) -> str:
     idle = sum(not tensor.has_gradient for tensor in stepped)
     title = f"{'MISMATCH' if failed else 'MATCH'}  the first step's gradient"
     if first.samples:
-        title += f" from {_count(first.samples, 'sequence' if first.sequences else 'sample')},"
-    title += f" in {_count(len(stepped), 'tensor')}"
+        title += f" from {counted(first.samples, 'sequence' if first.sequences else 'sample')},"
+    title += f" in {counted(len(stepped), 'tensor')}"
     return f"{title} (it is 0 in {idle:,}, which tests nothing)" if idle else title
 
 
@@ -131,7 +132,7 @@ def _warnings(runs: Sequence[Run], is_scale_settled: bool) -> Iterator[str]:
         )
     tensors = [tensor for run in runs if run.capture for tensor in run.capture.tensors.values()]
     if missed := sorted({tensor.name for tensor in tensors if tensor.trainable and not tensor.stepped}):
-        yield f"Not checked: {_count(len(missed), 'trainable tensor')} that no optimizer stepped, such as {missed[0]}."
+        yield f"Not checked: {counted(len(missed), 'trainable tensor')} that no optimizer stepped, such as {missed[0]}."
     for run in runs:
         yield from run.doubts
 
@@ -148,7 +149,3 @@ def _run_data(run: Run) -> dict[str, Any]:
         "relative_error": difference and difference.error,
         "norm_ratio": difference and difference.ratio,
     }
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

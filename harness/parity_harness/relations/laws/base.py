@@ -58,7 +58,7 @@ class Subject(Protocol):
         """As `observe`, and raise `Unfit` unless all are finite."""
 
     def differing(
-        self, case: Case, expected: Observation, observed: Observation, *, exactly: bool = False
+        self, case: Case, expected: Observation, observed: Observation, *, exactly: bool = False, is_steady: bool = True
     ) -> frozenset[str]:
         """Return which of "value" and "gradient" differ: beyond rounding, and unless `exactly`, enough to matter."""
 

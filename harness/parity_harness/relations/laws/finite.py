@@ -72,7 +72,8 @@ class Empty(Law):
             yield case
         else:
             yield replace(case, totals=None)
-            yield from [replace(case, totals=Totals(0, rows))] if interface.totals else []
+            if interface.totals:
+                yield replace(case, totals=Totals(0, rows))
 
     def test(self, subject: Subject, case: Case) -> Breach | None:
         interface = subject.interface

@@ -90,7 +90,8 @@ class AfterEarlierCalls(Law):
 def _changed(subject: Subject, case: Case, plain: Observation, other: Observation, when: str) -> Breach | None:
     if other.value is None:
         return Breach(f"It {other.error}, {when}", _HARM, _REMEDY, "raises")
-    parts = subject.differing(case, plain, other, exactly=True)
+    # Rounding is measured by running it again, so a random draw would pass for any amount of that.
+    parts = subject.differing(case, plain, other, exactly=True, is_steady=False)
     if not parts:
         return None
     message = f"The {noun(subject.interface, parts)} changes {when}"

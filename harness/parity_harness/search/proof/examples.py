@@ -64,11 +64,12 @@ def case_from(
 
 
 def random_case(rng: Rng, variant: Variant, interface: Interface, shape: Shape) -> Case:
+    ranges = {"weight": (0.1, 2.0), **dict.fromkeys(LOGPROBS, (-1.5, -0.1))}
     sizes = dict(zip(interface.axes, shape, strict=True))
     found = {Variable(INCOMING.name): 0.75} | {item: 40 + 3 * number for number, item in enumerate(TOTALS.values())}
     for item in interface.fields:
         for place in np.ndindex(*(sizes[axis] for axis in item.axes)):
-            low, high = (-1.5, -0.1) if item.role in LOGPROBS else (0.1, 2) if item.role == "weight" else (-2, 2)
+            low, high = ranges.get(item.role, (-2, 2))
             is_active = rng.random() < 0.7 or not place[-1]
             found[Variable(item.name, index=place)] = rng.uniform(low, high) if item.is_float else is_active
     case = case_from(found, variant, interface, shape)

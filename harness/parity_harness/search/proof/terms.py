@@ -148,7 +148,9 @@ def call(name: str, argument: Term) -> Term:
 def add(a: Term, b: Term) -> Term:
     if a.op == b.op == "constant":
         return constant(a.detail + b.detail)
-    return b if a is ZERO else a if b is ZERO else _term("add", (a, b), None)
+    if a is ZERO:
+        return b
+    return a if b is ZERO else _term("add", (a, b), None)
 
 
 def mul(a: Term, b: Term) -> Term:

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from parity_harness.model.case import Array, Note, Totals
-from parity_harness.model.interface import GROUPINGS, Field, Interface
-from parity_harness.problems.ordinary import IGNORED_LABEL
+from parity_harness.model.interface import GROUPINGS, IGNORED_LABEL, Field, Interface
 from parity_harness.trainers import names
 from parity_harness.trainers.base import Arguments, BadReturn, Call, Returned, a_type
 from parity_harness.trainers.callee import Callee, callee_of

@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from parity_harness.model.function import Description
-from parity_harness.model.interface import BATCH, GROUPINGS, ROWS, SEQUENCE, Field, Interface, Role
+from parity_harness.model.interface import BATCH, GROUPINGS, IGNORED_LABEL, ROWS, SEQUENCE, Field, Interface, Role
 from parity_harness.problems.drawing import plain_value, required_options
 from parity_harness.trainers import names
 from parity_harness.trainers.base import Arguments, BadReturn, Context, a_type
@@ -29,6 +29,7 @@ _SIZES = {"row": 4, "token": 9, "vocab": 11, "hidden": 7}
 _OWN_AXES = {"logits": ("vocab",), "ref_logits": ("vocab",), "hidden": ("hidden",)}
 _SINGLE_ROLES = ("new", "old", "advantage", "mask", "reward", "prediction", "logits", "hidden", "head", "group")
 _PROCESS_GROUP = re.compile(r"(tp|dp|cp|process|\w*parallel)_group")
+_MASK_TYPES = {"float": "Float", "int64": "Int|Long"}
 _MAX_TRIALS = 200
 
 
@@ -217,7 +218,7 @@ def _forms(
         types = ["", "numpy", "int64", "column"]
     elif field.role in ("mask", "flag"):
         types = ["numpy"] if is_numpy else ["", "int64", "float"]
-        annotated = "float" if "Float" in leaf.annotation else "int64" if re.search("Int|Long", leaf.annotation) else ""
+        annotated = next((kind for kind, word in _MASK_TYPES.items() if re.search(word, leaf.annotation)), "")
         types.sort(key=lambda kind: kind != annotated)
     # Labels of -100 mark the tokens that do not count, for a function that can take them.
     roles: list[Role] = ["label", "token_id"] if field.role == "label" else [field.role]
@@ -295,7 +296,7 @@ def _shapes(
     rng = np.random.default_rng(0)
     inputs = {field.name: _trial_input(rng, field) for field in interface.fields if field.name != without}
     arguments = Arguments(inputs, options)
-    with _NoBlowUp(interface):
+    with _RefuseOuterProducts(interface):
         if "reward" in interface.by_role:
             return [tuple(part.shape) for part in function.advantages(interface, arguments)]
         result = function.raw(interface, arguments)
@@ -311,7 +312,7 @@ def _trial_input(rng: np.random.Generator, field: Field) -> Any:
         return np.array([f"group-{row // 2}" for row in range(shape[0])], dtype=object)
     if field.role in ("token_id", "label"):
         ids = torch.from_numpy(rng.integers(_SIZES["vocab"], size=shape))
-        ids[..., -1] = -100 if field.role == "label" else 0
+        ids[..., -1] = IGNORED_LABEL if field.role == "label" else 0
         return ids
     if not field.is_float:
         kind = {"int64": torch.int64, "float": torch.float32}.get(field.passed_as, torch.bool)
@@ -329,7 +330,7 @@ def _with_outputs(interface: Interface, shapes: list[tuple[int, ...]], reference
     return replace(interface, outputs=named, output_axes=tuple(axes.get(size, "other") for size in shapes[0]))
 
 
-class _NoBlowUp(TorchFunctionMode):
+class _RefuseOuterProducts(TorchFunctionMode):
     """Refuses a result in which rows meet rows, or tokens meet tokens, as `advantages[:, None]` of a matrix gives."""
 
     def __init__(self, interface: Interface) -> None:

@@ -48,7 +48,7 @@ def token_ids(like: Shaped[torch.Tensor, "row token"], length: int) -> Int[torch
     return torch.ones(len(like), length, dtype=torch.int64, device=like.device)
 
 
-def led(values: Shaped[torch.Tensor, "row token"]) -> Shaped[torch.Tensor, "row token+1"]:
+def after_prompt(values: Shaped[torch.Tensor, "row token"]) -> Shaped[torch.Tensor, "row token+1"]:
     """Put a column for a one-token prompt in front."""
     return torch.cat([values.new_zeros(len(values), 1), values], 1)
 

@@ -58,7 +58,7 @@ class TrlDpo(TrlTrainer):
         """A completion has no holes, so each row's active tokens move to its front. The chosen rows come first."""
         import torch
 
-        from parity_harness.trainers.staging.step import led, token_ids, totals_of
+        from parity_harness.trainers.staging.step import after_prompt, token_ids, totals_of
         from parity_harness.trainers.trl.instance import Batch, Inputs
 
         new, ref, mask = (
@@ -70,7 +70,9 @@ class TrlDpo(TrlTrainer):
         chosen, rejected = mask.chunk(2)
         prompt, ids = token_ids(chosen, 1), token_ids(chosen, mask.shape[1])
         attended = torch.cat([token_ids(mask, 1), mask], 1)
-        inputs = Inputs(input_ids=torch.ones_like(attended), attention_mask=attended, completion_mask=led(mask))
+        inputs = Inputs(
+            input_ids=torch.ones_like(attended), attention_mask=attended, completion_mask=after_prompt(mask)
+        )
         # Up to 0.28, the trainer joins these itself.
         inputs.update(prompt_input_ids=prompt, chosen_input_ids=ids, rejected_input_ids=ids)
         inputs.update(prompt_attention_mask=prompt, chosen_attention_mask=chosen, rejected_attention_mask=rejected)

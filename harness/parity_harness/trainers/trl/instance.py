@@ -75,7 +75,7 @@ class Instances:
         trainer = self._made[key]
         trainer.accelerator.device = trainer.args.device = batch.logprobs.device
         # Before `old_per_token_logps` could be None, the number of iterations told whether to use it.
-        trainer.num_iterations = trainer.args.num_iterations = 1 + ("old_per_token_logps" in batch.inputs)
+        trainer.num_iterations = trainer.args.num_iterations = 2 if "old_per_token_logps" in batch.inputs else 1
         return trainer
 
     def loss(self, trainer: Any, batch: Batch) -> Returned:

@@ -74,8 +74,8 @@ class TrainerReading(Reading):
 
 class TrlTrainer(StepConvention):
     project = TRL
-    # The class and its config are `GRPOTrainer` and `GRPOConfig`, in `grpo_trainer.py`.
     cuts_equal_rows = True
+    # With "GRPO", the class and its config are `GRPOTrainer` and `GRPOConfig`, in `grpo_trainer.py`.
     algorithm: ClassVar[str]
     known: ClassVar[Known]
 

@@ -90,7 +90,7 @@ class Region:
         if wanted in (NIL, NEGATIVE | POSITIVE) or power % 2 == 0:
             factor, signs, _ = next(item for item in unsettled if 0 in item[1])
             raise Split(factor, [signs - NIL, NIL])
-        if unsettled[1:]:
+        if len(unsettled) > 1:
             factor, signs, _ = unsettled[-1]
             raise Split(factor, [way for way in (POSITIVE, NEGATIVE, NIL) if way <= signs])
         for other, other_power in factors:
