@@ -10,8 +10,8 @@ from parity_cli.reports.model import Facts, Message
 from parity_harness.model.proof import Difference, Proof
 
 _ASSUMPTIONS = (
-    "each side depends on its arguments alone, and runs as in training, in one process, on contiguous CPU tensors. "
-    "Rounding, overflow, NaN and metrics are left to the sampled cases"
+    "each side depends on its arguments alone, and runs as in training: in one process, on contiguous CPU tensors, "
+    "with one backward pass. Rounding, overflow, NaN and metrics are left to the sampled cases"
 )
 
 
