@@ -502,6 +502,21 @@ def on_policy_gradient_halved(each, inputs, options):
     return terms(inputs, new=either, **options).sum()
 
 
+@slip("aliasing")
+def expanded_and_edited(each, inputs, options):
+    """`contiguous` makes no copy of one token."""
+    one = each.new_ones(1)
+    one.expand(len(each)).contiguous().masked_fill_(inputs.advantages < -300, 0.0)
+    return (each * one).sum()
+
+
+@slip("aliasing")
+def transposed_and_edited(each, inputs, options):
+    factors = torch.stack([torch.ones_like(inputs.advantages), inputs.advantages.abs() / 300], -1)
+    factors.t().contiguous().clamp_(max=1.0)  # for a plot
+    return (each * factors.amax(-1) / (inputs.advantages.abs() / 300).clamp(min=1.0)).sum()
+
+
 def defaults_by_position(inputs, **options):
     """Given alone, the high threshold becomes the low one too."""
     high = options.get("dppo_mask_high", 0.2)

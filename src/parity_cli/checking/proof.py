@@ -11,7 +11,8 @@ from parity_harness.model.proof import Difference, Proof
 
 _ASSUMPTIONS = (
     "each side depends on its arguments alone, and runs as in training: in one process, on contiguous CPU tensors, "
-    "with one backward pass. Rounding, overflow, NaN and metrics are left to the sampled cases"
+    "with one backward pass and options of their declared types. Rounding, overflow, NaN and metrics are left to the "
+    "sampled cases"
 )
 
 

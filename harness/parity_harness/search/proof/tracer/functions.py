@@ -37,6 +37,7 @@ _SAFE = """
 _POSITIONAL = "split chunk tensor_split narrow flip roll pad cumsum gather index_select nonzero arange diff"
 # What these say of a tensor differs between training, evaluation, packed batches and devices.
 _CIRCUMSTANTIAL = "requires_grad is_leaf grad_fn is_cuda is_cpu is_contiguous stride storage_offset _base _version"
+_MAY_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 
 TAKE_NUMBERS = frozenset(_TAKE_NUMBERS.split())
 TAKE_SIZES = frozenset(_TAKE_SIZES.split())
@@ -93,7 +94,15 @@ class Functions(TorchFunctionMode):
             args = (*args[:2], self._as_tensor((args[0], args[2]), {}))
         if word == "masked_select" and args[0].shape == args[-1].shape and not kwargs:
             return args[0][args[1]]
-        return func(*self._plain(word, args), **{key: self._plain(word, value) for key, value in kwargs.items()})
+        result = func(*self._plain(word, args), **{key: self._plain(word, value) for key, value in kwargs.items()})
+        if word in _MAY_COPY or "memory_format" in kwargs:
+            self._note_sharing(args[0] if args else kwargs["input"], result)
+        return result
+
+    def _note_sharing(self, source: Any, result: Any) -> None:
+        """Whether torch copies depends on the strides, and an axis of length 1 is contiguous at any stride."""
+        if type(source) is Symbolic and type(result) is Symbolic and source.ids.stride() not in ((), (1,)):
+            self.run.maybe_shared += [source.ids.untyped_storage(), result.ids.untyped_storage()]
 
     def _plain(self, word: str, value: Any) -> Any:
         if type(value) in (list, tuple, Shape):

@@ -66,8 +66,12 @@ class Operation:
 
     def carried_out(self, handler: Callable[[Operation], Any]) -> Any:
         """A fault of the tracer's own must not pass for an error of the function's."""
-        if self.is_in_place and not isinstance(self.args[0], Symbolic):
-            self.run.escape("it changes a tensor that outlives the call")
+        if self.is_in_place:
+            target = self.args[0]
+            if not isinstance(target, Symbolic):
+                self.run.escape("it changes a tensor that outlives the call")
+            if any(target.ids.untyped_storage() is memory for memory in self.run.maybe_shared):
+                self.run.suspect("it changes a tensor that is a copy at some lengths, and a view at others")
         try:
             return handler(self)
         except Refused as refusal:

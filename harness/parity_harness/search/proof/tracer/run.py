@@ -40,6 +40,8 @@ class Run:
         self.has_escaped = False
         # The calls that were given a length as a plain number, and have not turned out to be torch's.
         self.lengths_read: dict[tuple[FrameType, int], str] = {}
+        # The memory of tensors that share it at some lengths or layouts, and not at others.
+        self.maybe_shared: list[object] = []
         self._forced = forced
         self._signs: dict[Term, Signs] = {}
         self._salt = salt
