@@ -40,7 +40,7 @@ def test_the_value_loss_was_halved(verl_clone):
 
 
 def test_a_difference_that_needs_the_totals_of_a_step(verl_clone):
-    flags = "--upstream-repo", verl_clone, "--target", "verl:vanilla", "--seeds", 1
+    flags = "--upstream-repo", verl_clone, "--target", "verl:vanilla"
     assert "both" in kinds(assert_code(command("diff", "03396b02b", "b8d91ef8d", *flags), 1))
 
 

@@ -152,6 +152,7 @@ def test_history_finds_a_change_that_needs_an_empty_row_and_one_mode(verl_clone)
     run = command("history", *span, "--target", "verl:vanilla", "--seeds", 1)
     (change,), (other,) = run.json["changes"], run.json["other_changes"]
     assert change["commit"].startswith("4424616d7")
-    assert {"The loss and its gradient differ", "The loss is NaN where this commit's is finite"} <= {*change["what"]}
+    assert "The loss and its gradient differ" in change["what"]
+    assert any(line.startswith("The loss is NaN where this commit's is finite") for line in change["what"])
     assert any("a row has no active token" in line for line in change["what"])
     assert other["what"] == ["Returns: 4 values -> (loss, metrics)"]
