@@ -24,6 +24,7 @@ from parity_cli.progress import Progress, progress
 from parity_cli.reports.safe_text import redact
 from parity_cli.watching import note_files
 from parity_harness.sides.channel import Stopped, ask_for_fork, ask_to_end, ending
+from parity_harness.sides.memory import Memory
 from parity_stubs.errors import ParityError
 
 DEFAULT_SECONDS = 300.0
@@ -80,6 +81,7 @@ class Worker:
             raise ParityError(f"Cannot start {executable}: {error.strerror}.") from None
         finally:
             theirs.close()
+        self.memory: Memory | None = None
         self._progress = show
         self._is_ready = False
         self._log: deque[bytes] = deque(maxlen=_LOG_BLOCKS)
@@ -188,6 +190,7 @@ def start_worker(python: str | None, log: str | None = None) -> Iterator[Worker]
     with progress() as show:
         if python not in workers or workers[python].is_closed:
             workers[python] = Worker(python, show)
+            workers[python].memory = None if kept is None else Memory()
         worker = workers[python]
         worker.reuse(show)
         try:

@@ -6,12 +6,26 @@ from pathlib import Path
 
 import pytest
 
+import parity_cli
+from parity_cli.worker import keep_workers
 from support import PARITY
 from support.checks import processes, wait_for
 
 LOSS = "from helpers import reduce\ndef loss(log_probs, mask):\n    return reduce(-log_probs, mask)\n"
 RIGHT = "def reduce(costs, mask):\n    return costs[mask].sum()\n"
 WRONG = "def reduce(costs, mask):\n    return costs.sum()\n"
+
+
+def test_a_kept_worker_sees_a_change_in_upstream_and_in_the_adapter():
+    def verdict(theirs, ours):
+        Path("upstream/losses").mkdir(parents=True, exist_ok=True)
+        Path("upstream/losses/nll.py").write_text(theirs + LOSS.partition("\n")[2])
+        Path("mine.py").write_text(ours + LOSS.partition("\n")[2])
+        return parity_cli.check("mine.py:loss", target="losses/nll.py:loss", upstream_path="upstream", seeds=1).verdict
+
+    with keep_workers():
+        pairs = [(RIGHT, RIGHT), (RIGHT, WRONG), (WRONG, WRONG), (WRONG, RIGHT)]
+        assert [verdict(*pair) for pair in pairs] == ["pass", "fail", "pass", "fail"]
 
 
 @pytest.mark.parametrize("command", ["check", pytest.param("vet", marks=pytest.mark.slow)])

@@ -10,6 +10,7 @@ from parity_harness.model.case import Array, Case, Expectation, Observation
 from parity_harness.model.function import Loaded
 from parity_harness.model.trace import Alteration, Trace
 from parity_harness.relations.base import Invariance
+from parity_harness.sides.memory import Memory
 
 # A case, and the invariance under which to call it, if any.
 Call = tuple[Case, Invariance | None]
@@ -56,6 +57,9 @@ class Side(Protocol):
 
 class Worker(Protocol):
     """Starts and stops the sides' processes, within one time limit."""
+
+    # None unless the worker outlives a run.
+    memory: Memory | None
 
     def start(self) -> tuple[int, Connection]: ...
 

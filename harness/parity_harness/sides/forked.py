@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 from parity_harness.model.case import Array, Case, Expectation, Observation
@@ -13,7 +15,9 @@ from parity_harness.model.request import Runtime
 from parity_harness.model.trace import Alteration, Site, Trace, Ways
 from parity_harness.relations.base import Invariance
 from parity_harness.sides.base import Call, Worker
+from parity_harness.sides.memory import digest
 from parity_harness.sides.processes import Launcher, Process
+from parity_stubs.tree import Snapshot
 
 
 class ForkedSide:
@@ -90,7 +94,17 @@ class ForkedSide:
         return self.ask("observe", [(case, invariance)], alteration)[0]  # type: ignore[no-any-return]
 
     def start_expecting(self, cases: Sequence[Case]) -> Callable[[], list[Expectation]]:
-        return self.start("expect", cases)
+        memory = self.worker.memory
+        if memory is None or not self.function.is_upstream:
+            return self.start("expect", cases)
+        return memory.recall((self._identity, self._binding, cases), lambda: self.start("expect", cases))
+
+    @cached_property
+    def _identity(self) -> bytes:
+        """Return a digest of upstream's source, and of how it is run."""
+        files = self.function.upstream.files if self.function.upstream else None
+        assert isinstance(files, Snapshot)
+        return digest((files.contents, replace(self.function, upstream=None), self.runtime))
 
     def expect(self, case: Case, alteration: Alteration | None = None) -> Expectation:
         return self.ask("expect", [case], alteration)[0]  # type: ignore[no-any-return]

@@ -200,7 +200,12 @@ class Runner:
 
 
 def as_array(tensor: torch.Tensor) -> Array:
-    return tensor.detach().to("cpu", torch.float64, copy=True).numpy()
+    return _viewed(tensor).astype(np.float64)
+
+
+def _viewed(tensor: torch.Tensor) -> Array:
+    """Return a tensor's numbers, uncopied where numpy has its dtype. On small arrays numpy is the faster by far."""
+    return (tensor.detach().float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
 
 def _in_float32(inputs: Inputs) -> dict[str, Any]:
@@ -212,9 +217,11 @@ def _is_intact(field: Field, case: Case, inputs: Inputs) -> bool:
     before, now = case.arrays[field.name], inputs[field.name]
     if isinstance(now, np.ndarray):
         return bool(np.array_equal(now, _labels(field, before)))
-    after = (now.float() if now.dtype is torch.bfloat16 else now).numpy(force=True)
+    after = _viewed(now)
     if after.shape != before.shape:
         return False
+    if after.tobytes() == before.astype(after.dtype, copy=False).tobytes():
+        return True
     differs = after != before
     return not np.count_nonzero(differs) or bool((np.isnan(after[differs]) & np.isnan(before[differs])).all())
 

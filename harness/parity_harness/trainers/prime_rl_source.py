@@ -118,9 +118,9 @@ def _fields(declared: tuple[ast.AnnAssign, ...], *, teacher_needed: bool) -> tup
         if role := _ROLES.get(name) or _role_by_type(name, annotation):
             fields.append(Field(name, role, optional=optional and not (teacher_needed and role == "ref")))
         elif optional or item.value is not None:
-            unchecked.append(f"the input {name}, which is left absent: parity cannot draw a {annotation}")
+            unchecked.append(f"the input {name}, which is left absent: parity has no test values for a {annotation}")
         else:
-            raise ParityError(f"its LossInputs requires {name}, and parity cannot draw a {annotation}.")
+            raise ParityError(f"its LossInputs requires {name}, and parity has no test values for a {annotation}.")
     for name, role in _ROLES.items():
         if role != "advantage" and not any(field.name == name for field in fields):
             raise ParityError(f"its LossInputs has no field {name}.")

@@ -121,7 +121,7 @@ def read_function(tree: Tree, entry: Module, family: Family, name: str, node: as
             is_integer = field.role == "mask" and not (family.registry == "loss" and _passes_bool_masks(tree))
             fields.append(replace(field, optional=default is not None, passed_as="int64" if is_integer else ""))
         elif default is None and key != "config":
-            raise ParityError(f"{node.name} requires {key}, which parity cannot draw.")
+            raise ParityError(f"{node.name} requires {key}, for which parity has no test values.")
         elif key != "config":
             unchecked.append(f"the argument {key}, which is left absent")
     if "loss_agg_mode" in options:

@@ -23,7 +23,7 @@ _LINE = 160
 _SECTIONS = {
     "changes": "Values or gradients change",
     "metric_changes": "Metrics change, and values and gradients do not",
-    "other_changes": "Only the interface or a hazard changes",
+    "other_changes": "Only the interface changes, or what NaN and overflow do",
 }
 
 

@@ -9,6 +9,7 @@ import json
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,12 @@ def write_recording(path: Path, recording: Recording) -> int:
 
 
 def read_recording(path: Path, *, with_answers: bool = True) -> Recording:
-    data = read_bytes(path, MAX_BYTES)
+    return _decoded(read_bytes(path, MAX_BYTES), path, with_answers)
+
+
+@lru_cache(maxsize=2)
+def _decoded(data: bytes, path: Path, with_answers: bool) -> Recording:
+    """`--watch` reads the same file on every save."""
     if data.startswith(b"version https://git-lfs"):
         raise ParityError(f"{path} is a Git LFS pointer, not the recording itself. Run `git lfs pull`.")
     if not data.startswith(b"\x1f\x8b"):

@@ -96,7 +96,7 @@ def _declared(function: PlainFunction, context: Context) -> Interface:
         elif _PROCESS_GROUP.fullmatch(leaf.word):
             unchecked.append(f"the argument {key}, which is None, as in one process")
         elif not leaf.is_required or "None" in leaf.annotation or "Optional" in leaf.annotation:
-            unchecked.append(f"the argument {key}, which is left absent (--input {key}=ROLE would draw it)")
+            unchecked.append(f"the argument {key}, which is left absent (--input {key}=ROLE would test it)")
         elif leaf.usage.is_read or not function.callee.functions or "." in key:
             raise ParityError(
                 f"{name} needs {key}, and its name does not say what that is. For an array, add --input {key}=ROLE, "

@@ -34,7 +34,7 @@ class Inputs(dict[str, Any]):
     def __missing__(self, key: str) -> None:
         if key != "old_per_token_logps":
             raise ParityError(
-                f"The loss reads inputs[{key!r}], which parity does not draw. If it has a value for each token, add "
+                f"The loss reads inputs[{key!r}], for which parity has no test values. If it has one a token, add "
                 f"--input {key}=ROLE, with a role such as weight, advantage, ref or flag."
             )
 
