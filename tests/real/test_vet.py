@@ -48,6 +48,12 @@ def test_the_law_warns_before_the_fix_and_not_after(verl_clone, fix, target, law
     assert law not in laws(target, "--upstream-repo", verl_clone, "--upstream-rev", fix, key="warnings")
 
 
+@pytest.mark.parametrize(("loss", "is_broken"), [("vanilla", True), ("gspo", False)])
+def test_verl_counts_the_rows_of_an_empty_step_but_not_its_tokens(verl_clone, loss, is_broken):
+    args = (f"verl:{loss}", "--upstream-repo", verl_clone, "--upstream-rev", "v0.9.0")
+    assert ("empty" in laws(*args)) == is_broken
+
+
 @pytest.mark.parametrize(("loss_type", "is_broken"), [("bnpo", True), ("dapo", False)])
 def test_trl_splits_under_dapo_and_not_under_bnpo(wheels, loss_type, is_broken):
     found = laws("trl:grpo", "--upstream-path", wheels["trl-1.20.0"], "--set", f"loss_type={loss_type}")

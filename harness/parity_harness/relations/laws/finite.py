@@ -92,6 +92,9 @@ class Empty(Law):
             raise Unfit(f"on a whole step with no token (it {observed.error})")
         if observed.trouble:
             remedy = "Clamp each count of tokens or rows to at least 1 before dividing by it"
+            if self._is_mended_by_totals(subject, case):
+                message = f"{where} {observed.trouble}, unless it is given a total that counts masked rows"
+                return Breach(message, _HARM, remedy, "own count", {"yours": observed}, is_warning=True)
             trouble = observed.trouble.partition(":")[0]
             return Breach(f"{where} {observed.trouble}", _HARM, remedy, trouble, {"yours": observed})
         if not full.gradients:
@@ -99,6 +102,14 @@ class Empty(Law):
         harm = "The backward pass would raise, or this rank would skip it and leave the others waiting"
         remedy = "Return `(logprobs * 0).sum()`, not a new tensor"
         return Breach(f"{where} returns a loss that is not on the graph", harm, remedy, "off_graph")
+
+    def _is_mended_by_totals(self, subject: Subject, case: Case) -> bool:
+        """Tell whether the trouble goes when the step's totals are passed. verl's count its empty rows too."""
+        if self.part != "step" or case.totals is not None or not subject.interface.totals:
+            return False
+        active = active_tokens(subject.interface, case)
+        (observed,) = subject.observe(replace(case, totals=Totals(0, len(active) if active.ndim > 1 else 1)))
+        return not observed.trouble
 
     def _batch(self, interface: Interface) -> str:
         if self.part == "row":
