@@ -2,8 +2,9 @@
 
     python benchmarks/port.py TRL_SOURCE VERL_SOURCE OPENRLHF_SOURCE
 
-TRL's source is a wheel or a folder, and the others may also be revisions. The check is that of a subclass of TRL's
-trainer which changes nothing. Times are CPU seconds over all of a command's processes, and need Linux.
+TRL's source is a wheel or a folder, and the others may also be revisions. verl must be 0.9.1 or later: before that,
+its GSPO ignores `loss_agg_mode`. The check is that of a subclass of TRL's trainer which changes nothing. Times are CPU
+seconds over all of a command's processes, and need Linux.
 """
 
 import ctypes
