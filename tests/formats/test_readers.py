@@ -188,7 +188,8 @@ def test_the_users_own_names():
     assert "--field trainer=NAME. Fields found: t, q, m." in refused("logprobs", file)
     sides = ("--field", "trainer=t", "--field", "sampler=q")
     assert result(file, *sides, "--field", "mask=m") == clean()
-    assert "found no mask field" in refused("logprobs", file, *sides)
+    message = refused("logprobs", file, *sides)
+    assert "found no mask field" in message and "--no-mask" in message
     assert "expected nope" in refused("logprobs", file, *sides, "--field", "mask=m", "--field", "step=nope")
     assert "cannot be both" in refused("logprobs", file, *sides, "--field", "mask=t")
     assert "Did you mean 'trainer'" in refused("logprobs", file, "--field", "trainr=t")

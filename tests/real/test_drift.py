@@ -1,5 +1,8 @@
 """`parity port`, `diff` and `history` on the real trainers."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from support.checks import assert_code, command, kinds
@@ -59,3 +62,11 @@ def test_a_kl_term_without_a_gradient_shows_in_both_orders(skyrl_clone, order):
 def test_a_change_outside_the_target_is_listed_as_not_run(prime_rl_clone):
     run = assert_code(command("diff", "ea2f39004", "1d9ca9255", "--upstream-repo", prime_rl_clone, "--seeds", 1), 0)
     assert "train.py" in run.stdout.partition("Not run")[2]
+
+
+def test_a_clamp_that_only_extreme_ratios_reach_is_no_normaliser(verl_wheels):
+    shutil.unpack_archive(verl_wheels["0.9.0"], "fork", "zip")
+    losses = Path("fork/verl/trainer/ppo/core_algos.py")
+    losses.write_text(losses.read_text().replace("min=-20.0, max=20.0", "min=-10.0, max=10.0"))
+    run = assert_code(command("diff", verl_wheels["0.9.0"], "fork", "--target", "verl:cispo"), 1)
+    assert "normaliser" not in run.output

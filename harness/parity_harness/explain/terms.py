@@ -64,7 +64,9 @@ def varying_factor(evidence: Evidence) -> Cause | None:
         return combine((np.reshape(factors, (-1, *[1] * (ours.ndim - 1))), factors[0], known))
 
     def shows_it(outcome: Outcome) -> bool:
-        """With one token, or with equal ones, any difference at all looks like a factor."""
+        """Any difference looks like a factor with one token, with equal ones, or at extreme ratios."""
+        if "extreme" in evidence.comparison.problem.oddities(outcome.case):
+            return False
         ours = per_token(outcome.observed)
         return ours is not None and outcome.wrong_tokens(interface) is not None and len(np.unique(np.abs(ours))) > 3
 

@@ -19,11 +19,13 @@ def gap_warnings(gaps: Sequence[Gap]) -> list[str]:
     return list(dict.fromkeys(gap.message for gap in gaps if gap.severity in ("warning", "error")))
 
 
-def gap_blocks(gaps: Sequence[Gap], label: str = "Not checked") -> tuple[list[Block], list[Block]]:
-    """Return the lines that are always shown, and those that need -v."""
+def gap_blocks(
+    gaps: Sequence[Gap], label: str = "Not checked", *, is_crowded: bool = False
+) -> tuple[list[Block], list[Block]]:
+    """Return the lines that are always shown, which are fewer on a crowded screen, and those that need -v."""
     assumed = _messages([gap for gap in gaps if gap.kind == "assumption"], "note")
     notes = [text for text in _messages(gaps, "note") if text not in assumed]
-    room = max(_NOTES_SHOWN - len(assumed), 2)
+    room = 2 if is_crowded else max(_NOTES_SHOWN - len(assumed), 2)
     shown, hidden = notes, _messages(gaps, "detail")
     if len(notes) > room:
         rest = notes[room - 1 :]

@@ -30,7 +30,7 @@ def check_report(command: str, result: Compared, sides: Sides, *, save: bool = T
     for difference in result.differences:
         message = finding_message(difference, result, columns)
         warnings.append(replace(message, message=f"{message.message} --gradient-only lets that pass."))
-    notes, details = gap_blocks(result.gaps)
+    notes, details = gap_blocks(result.gaps, is_crowded=bool(findings and warnings))
     facts = [*binding_rows(*result.bindings, (columns[0].capitalize(), "Yours")), *_waived(result.score)]
     facts += [row for block in notes if isinstance(block, Facts) for row in block.rows]
     if result.proof:

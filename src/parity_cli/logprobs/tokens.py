@@ -74,7 +74,8 @@ def roles(names: Mapping[str, str], *, masked: bool) -> Roles:
     wanted = {"trainer": TRAINER, "sampler": SAMPLER, **_LABELS, **{name: (name,) for name in _STREAMS}}
     if masked:
         wanted["mask"] = MASK
-    return Roles(wanted, optional=_STREAMS, labels=tuple(_LABELS), names=names)
+    otherwise = {"mask": "pass --no-mask if the rows hold only sampled tokens"}
+    return Roles(wanted, optional=_STREAMS, labels=tuple(_LABELS), names=names, otherwise=otherwise)
 
 
 class Picker:

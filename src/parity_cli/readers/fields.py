@@ -51,12 +51,14 @@ class Roles:
 
     An `optional` role may be absent. A role in `labels` only adorns a report: its first candidate wins, and it is
     dropped if it does not fit the rows. A role whose name ends in "mask" is checked, and comes back as booleans.
+    `otherwise` says how to do without a role.
     """
 
     wanted: Mapping[str, Sequence[str]]
     optional: Collection[str] = ()
     labels: Collection[str] = ()
     names: Mapping[str, str] = field(default_factory=dict)
+    otherwise: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for role in self.names:
@@ -103,7 +105,10 @@ class Roles:
             expected = self.names.get(role) or " or ".join(self.wanted[role])
             problem = f"found no {role} field (expected {expected})"
         names = listed([name[:80] for name in found], most=_MAX_LISTED) or "none"
-        raise ParityError(f"{where}: {problem}. Name it with --field {role}=NAME. Fields found: {names}.")
+        advice = f"Name it with --field {role}=NAME"
+        if role in self.otherwise and not matches:
+            advice += f", or {self.otherwise[role]}"
+        raise ParityError(f"{where}: {problem}. {advice}. Fields found: {names}.")
 
 
 def is_nemo_mask(name: str) -> bool:
